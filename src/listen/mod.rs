@@ -1,0 +1,4 @@
+//! The listeners. They translate between a protocol and the broker, and decide nothing.
+
+pub mod amqp;
+pub mod http;

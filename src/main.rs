@@ -1,0 +1,5 @@
+//! The `tickwell` command.
+
+fn main() -> std::process::ExitCode {
+    tickwell::run_command_line()
+}

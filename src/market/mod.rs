@@ -1,0 +1,1 @@
+//! Market data: fields, dictionaries, merging, the order book and the encodings.

@@ -1,0 +1,1 @@
+//! Persistent messages and the durable subscriptions that want them.

@@ -1,0 +1,4 @@
+//! What lives on disk: spill queues, the journal and saved images.
+
+pub mod disk;
+pub mod journal;

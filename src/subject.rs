@@ -1,0 +1,99 @@
+//! Subjects and the patterns that match them: dot-separated tokens, `*` for one and `>` for the rest.
+
+/// The longest subject, pattern or reply subject, in bytes.
+pub const MAX_LEN: usize = 1024;
+
+pub fn tokens(subject: &[u8]) -> impl Iterator<Item = &[u8]> {
+    subject.split(|&byte| byte == b'.')
+}
+
+/// Whether `pattern` has no empty token, white space or control byte, and `>` only at its end.
+pub fn is_pattern(pattern: &[u8]) -> bool {
+    pattern.len() <= MAX_LEN
+        && pattern.iter().all(|&byte| byte > b' ')
+        && tokens(pattern).all(|token| !token.is_empty())
+        && tokens(pattern).skip_while(|token| *token != b">").count() <= 1
+}
+
+/// Whether a message can be published on `subject`: a pattern without wildcards.
+pub fn is_literal(subject: &[u8]) -> bool {
+    // One branch-free pass clears the usual subject, which has no wildcard character at all.
+    let (mut previous, mut unusual) = (b'.', false);
+    for &byte in subject {
+        unusual |= (byte <= b' ') | (byte == b'*') | (byte == b'>');
+        unusual |= (byte == b'.') & (previous == b'.');
+        previous = byte;
+    }
+    if unusual {
+        return is_pattern(subject) && tokens(subject).all(|token| token != b"*" && token != b">");
+    }
+    previous != b'.' && subject.len() <= MAX_LEN
+}
+
+/// Whether everything that `inner` matches is matched by `pattern`. `inner` may be a plain subject.
+pub fn covers(pattern: &[u8], inner: &[u8]) -> bool {
+    let mut inner = tokens(inner);
+    for token in tokens(pattern) {
+        match (token, inner.next()) {
+            (b">", Some(_)) => return true,
+            (_, None | Some(b">")) => return false,
+            (b"*", _) => {}
+            (_, Some(other)) if other == token => {}
+            _ => return false,
+        }
+    }
+    inner.next().is_none()
+}
+
+/// Whether some subject matches both patterns.
+pub fn overlap(left: &[u8], right: &[u8]) -> bool {
+    let (mut left, mut right) = (tokens(left), tokens(right));
+    loop {
+        match (left.next(), right.next()) {
+            (None, None) | (Some(b">"), Some(_)) | (Some(_), Some(b">")) => return true,
+            (Some(a), Some(b)) if a == b || a == b"*" || b == b"*" => {}
+            _ => return false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn wildcards_are_whole_tokens() {
+        for good in ["a", "a.b", "a*.b>", "$GET.x", "é.ü"] {
+            assert!(is_literal(good.as_bytes()), "{good}");
+        }
+        for bad in ["", ".", "a.", ".a", "a..b", "a b", "a.*", "a.>", "a\r"] {
+            assert!(!is_literal(bad.as_bytes()), "{bad}");
+        }
+        assert!(is_pattern(b"a.*.>") && !is_pattern(b"a.>.b"));
+        assert!(!is_literal(&[b'a'; MAX_LEN + 1]));
+    }
+
+    fn all_subjects() -> Vec<String> {
+        let spell = |len: u32, bits: u32| {
+            let tokens: Vec<_> = (0..len).map(|n| ["a", "b"][(bits >> n & 1) as usize]).collect();
+            tokens.join(".")
+        };
+        (1..=5).flat_map(|len| (0..1 << len).map(move |bits| spell(len, bits))).collect()
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+        #[test]
+        fn cover_and_overlap_agree_with_matching(
+            left in r"([ab*]\.){0,3}[ab*>]",
+            right in r"([ab*]\.){0,3}[ab*>]",
+        ) {
+            let (left, right) = (left.as_bytes(), right.as_bytes());
+            let subjects = all_subjects();
+            let mut in_right = subjects.iter().filter(|s| covers(right, s.as_bytes()));
+            prop_assert_eq!(covers(left, right), in_right.clone().all(|s| covers(left, s.as_bytes())));
+            prop_assert_eq!(overlap(left, right), in_right.any(|s| covers(left, s.as_bytes())));
+        }
+    }
+}

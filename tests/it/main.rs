@@ -1,0 +1,14 @@
+//! Tests of the real binary with real clients, in one program so that it links once.
+
+mod access;
+mod amqp;
+mod bus;
+mod cache;
+mod cli;
+mod clients;
+mod config;
+mod durable;
+mod flow;
+mod http;
+mod nats;
+mod support;

@@ -1,1 +1,110 @@
 //! Market data: fields, dictionaries, merging, the order book and the encodings.
+//!
+//! Every encoding is read into one packed list of typed fields ([`field`]), and written from it.
+//! Images, deltas and sub-messages all have that form, so encodings mix freely and a merge is a
+//! copy of bytes.
+
+pub mod binary;
+pub mod book;
+pub mod dictionary;
+pub mod field;
+pub mod header;
+pub mod json;
+pub mod known;
+pub mod merge;
+pub mod mplay;
+pub mod portable;
+pub mod value;
+
+use dictionary::Dictionary;
+use field::Fields;
+
+/// Levels of sub-messages and vectors in one message.
+pub const MAX_DEPTH: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Encoding {
+    Json,
+    Qpidmsg,
+    Omnm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DecodeError {
+    #[error("not JSON, qpidmsg or omnm")]
+    UnknownEncoding,
+    #[error("{what} at byte {at}")]
+    Malformed { what: &'static str, at: usize },
+    #[error("nested more than {MAX_DEPTH} deep")]
+    TooDeep,
+    #[error("a field name is longer than {} bytes", dictionary::MAX_NAME_LEN)]
+    NameTooLong,
+    #[error("more than {} distinct field names", dictionary::MAX_NAMES)]
+    TooManyNames,
+    #[error("{0} is not a whole number")]
+    BadHeaderField(&'static str),
+}
+
+impl Encoding {
+    pub const ALL: [Self; 3] = [Self::Json, Self::Qpidmsg, Self::Omnm];
+
+    pub fn of(payload: &[u8]) -> Option<Self> {
+        match payload.first()? {
+            b'Q' => Some(Self::Qpidmsg),
+            b'O' => Some(Self::Omnm),
+            _ => payload.trim_ascii_start().starts_with(b"{").then_some(Self::Json),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Json => "json",
+            Self::Qpidmsg => "qpidmsg",
+            Self::Omnm => "omnm",
+        }
+    }
+
+    /// Appends `fields` to `out` as a payload.
+    pub fn encode(self, fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
+        match self {
+            Self::Json => json::encode(fields, dictionary, out),
+            Self::Qpidmsg => binary::encode_qpidmsg(fields, dictionary, out),
+            Self::Omnm => binary::encode_omnm(fields, dictionary, out),
+        }
+    }
+}
+
+/// Replaces the content of `out` with the packed fields of `payload`.
+pub fn decode(
+    payload: &[u8],
+    dictionary: &Dictionary,
+    out: &mut Vec<u8>,
+) -> Result<Encoding, DecodeError> {
+    out.clear();
+    let encoding = Encoding::of(payload).ok_or(DecodeError::UnknownEncoding)?;
+    match encoding {
+        Encoding::Json => json::decode(payload, dictionary, out),
+        Encoding::Qpidmsg => binary::decode_qpidmsg(payload, dictionary, out),
+        Encoding::Omnm => binary::decode_omnm(payload, dictionary, out),
+    }?;
+    Ok(encoding)
+}
+
+/// Packed fields to and from JSON values, for tests.
+#[cfg(test)]
+pub mod testing {
+    use super::*;
+
+    pub fn pack(json: &serde_json::Value, dictionary: &Dictionary) -> Vec<u8> {
+        let mut packed = Vec::new();
+        decode(json.to_string().as_bytes(), dictionary, &mut packed).unwrap();
+        packed
+    }
+
+    pub fn unpack(packed: &[u8], dictionary: &Dictionary) -> serde_json::Value {
+        let mut json = Vec::new();
+        Encoding::Json.encode(Fields::new(packed), dictionary, &mut json);
+        serde_json::from_slice(&json).unwrap()
+    }
+}

@@ -1,0 +1,1 @@
+//! OpenMAMA playback files.

@@ -1,6 +1,106 @@
 //! The commands.
 
+mod bench;
+mod client;
+mod get;
+mod ladder;
+mod pace;
+mod passwd;
+mod publish;
+pub mod recording;
+mod replay;
+mod subscribe;
+mod text;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, Parser};
+
+/// A market-data broker and last-value cache for NATS clients and OpenMAMA programs
+#[derive(Parser)]
+#[command(name = "tickwell", version, after_help = "Start with: tickwell serve --demo")]
+enum Command {
+    /// Publish one message
+    Pub(publish::Publish),
+    /// Print the messages of a subject or pattern
+    Sub(subscribe::Subscribe),
+    /// Print a cached image; a book is drawn as a ladder
+    Get(get::Get),
+    /// Publish a recorded feed
+    Replay(replay::Replay),
+    /// Hash a password from standard input, for [users.NAME]
+    Passwd,
+    /// Load a running broker, and check every delivery
+    Bench(bench::Bench),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell to complete in
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page
+    Man {
+        /// Write a page for every command into this folder instead
+        #[arg(long, value_name = "FOLDER")]
+        out: Option<PathBuf>,
+    },
+}
+
 /// Runs the command that the process was given.
-pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+pub fn main() -> ExitCode {
+    Command::parse().run().unwrap_or_else(|error| {
+        // The reader has seen enough, as `head` does.
+        if error.downcast_ref().is_some_and(|io: &io::Error| io.kind() == io::ErrorKind::BrokenPipe)
+        {
+            return ExitCode::SUCCESS;
+        }
+        // Line by line, because an error in a file may quote it over several.
+        format!("error: {error:#}").lines().for_each(text::note);
+        ExitCode::FAILURE
+    })
+}
+
+impl Command {
+    fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Pub(command) => as_client(command.run())?,
+            Self::Sub(command) => as_client(command.run())?,
+            Self::Get(command) => return as_client(command.run()),
+            Self::Replay(command) => as_client(command.run())?,
+            Self::Passwd => passwd::run()?,
+            Self::Bench(command) => as_client(command.run())?,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "tickwell", &mut script);
+                io::stdout().write_all(&script)?;
+            }
+            Self::Man { out: None } => {
+                clap_mangen::Man::new(Self::command()).render(&mut io::stdout())?;
+            }
+            Self::Man { out: Some(folder) } => clap_mangen::generate_to(Self::command(), &folder)
+                .with_context(|| folder.display().to_string())?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Runs a client on one thread: while it waits to print, it reads nothing, and the backlog stays
+/// with the broker.
+fn as_client<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(command);
+    runtime.shutdown_background();
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_arguments_are_consistent() {
+        Command::command().debug_assert();
+    }
 }

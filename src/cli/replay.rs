@@ -1,0 +1,87 @@
+//! `tickwell replay`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use async_nats::Client;
+use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+use tokio::sync::mpsc;
+
+use super::client::Connection;
+use super::pace::Pace;
+use super::recording::{self, JsonLines, Record};
+use super::text;
+
+/// Messages read ahead of the publisher.
+const READ_AHEAD: usize = 256;
+
+#[derive(clap::Args)]
+pub struct Replay {
+    /// JSON lines {"subject":…,"fields":{…}} or an .mplay capture, plain or gzipped; - is standard input
+    file: PathBuf,
+    /// Messages a second; without it, flat out
+    #[arg(long, value_name = "N")]
+    rate: Option<NonZeroU64>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Replay {
+    pub async fn run(self) -> Result<()> {
+        let name = self.file.display().to_string();
+        let (input, bar) = self.open().with_context(|| name.clone())?;
+        let (client, mut watch) = self.connection.open("tickwell replay").await?;
+        let began = Instant::now();
+        let (sender, mut records) = mpsc::channel(READ_AHEAD);
+        let max_payload = client.max_payload();
+        // On its own thread, so that the connection is looked after while a pipe is silent.
+        let reader = std::thread::spawn(move || read(input, max_payload, &sender));
+        let sent = watch.guard(publish(&client, &mut records, Pace::start(self.rate))).await?;
+        watch.finish(&client).await?;
+        bar.finish_and_clear();
+        let sent = HumanCount(sent);
+        let outcome = reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        outcome.with_context(|| format!("stopped after {sent} messages: {name}"))?;
+        text::note(format_args!("published {sent} messages in {:.2?}", began.elapsed()));
+        Ok(())
+    }
+
+    /// The input, and a bar that follows it. The bar is drawn only on a terminal.
+    fn open(&self) -> Result<(impl Read + Send + use<>, ProgressBar)> {
+        let (input, bar, template): (Box<dyn Read + Send>, _, _) = if self.file.as_os_str() == "-" {
+            (Box::new(io::stdin()), ProgressBar::no_length(), "{spinner} {bytes}")
+        } else {
+            let file = File::open(&self.file)?;
+            let bar = ProgressBar::new(file.metadata()?.len());
+            (Box::new(file), bar, "{wide_bar} {percent:>3}%  {eta} left")
+        };
+        let bar = bar.with_style(ProgressStyle::with_template(template)?);
+        let bar = bar.with_finish(ProgressFinish::AndClear);
+        Ok((bar.wrap_read(input), bar))
+    }
+}
+
+fn read(
+    input: impl Read + Send + 'static,
+    max_payload: usize,
+    sender: &mpsc::Sender<Record>,
+) -> Result<()> {
+    for record in JsonLines::new(recording::unzipped(input)?, max_payload) {
+        sender.blocking_send(record?)?;
+    }
+    Ok(())
+}
+
+async fn publish(client: &Client, records: &mut mpsc::Receiver<Record>, pace: Pace) -> Result<u64> {
+    let mut sent = 0;
+    while let Some(Record { subject, payload }) = records.recv().await {
+        pace.turn(sent).await;
+        client.publish(subject, payload).await?;
+        sent += 1;
+    }
+    Ok(sent)
+}

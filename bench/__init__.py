@@ -1,0 +1,1 @@
+"""Benchmarks of Tickwell beside its peers. `python3 -m bench --help` says how to run them."""

@@ -1,1 +1,65 @@
-//! Tests: support.
+//! What the tests share: the real binary as a child process, and plain clients to talk to it.
+
+mod broker;
+mod client;
+mod nats_server;
+mod process;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use broker::Broker;
+pub use client::{Client, Frame, Message};
+pub use nats_server::NatsServer;
+pub use process::{Finished, Process, run, tickwell};
+pub use rustix::process::Signal;
+
+/// How long a test waits for anything. Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Asks `probe` until it gives a value, and fails the test with `what` if it never does.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    let mut pause = Duration::from_millis(2);
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(100));
+    }
+}
+
+/// Asks `holds` until it is true, and fails the test with `what` if it never is.
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+/// A path in this repository.
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// A file of `../shared/data`, which the repository may not hold. When it is absent the test should
+/// return: this has said that it skipped, or has failed it if `TICKWELL_REQUIRE_DATA` is set.
+#[track_caller]
+pub fn shared_data(name: &str) -> Option<PathBuf> {
+    let path = repository("../shared/data").join(name);
+    if path.exists() {
+        return Some(path);
+    }
+    let absent = format!("{} is absent", path.display());
+    assert!(std::env::var_os("TICKWELL_REQUIRE_DATA").is_none(), "{absent}");
+    skipped(&absent);
+    None
+}
+
+/// Says that the running test skipped, past the harness, which hides a passing test's output.
+pub fn skipped(reason: &str) {
+    use std::io::Write;
+    let thread = std::thread::current();
+    writeln!(std::io::stderr(), "skipped {}: {reason}", thread.name().unwrap_or("a test")).unwrap();
+}

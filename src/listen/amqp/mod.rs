@@ -1,1 +1,3 @@
 //! The AMQP 1.0 listener.
+
+mod protocol;

@@ -1,0 +1,206 @@
+//! One AMQP session: its links, their credit, its window of frames, and what is unsettled.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
+use super::frame::{self, Disposition, Flow, put_frame, put_performative};
+use super::{Event, LinkId};
+use crate::market::binary::amqp::Put;
+
+/// The broker's own windows never close: TCP holds back a client that must wait.
+pub const WINDOW: u32 = i32::MAX as u32;
+/// Room for a frame's header and a transfer's fields.
+const TRANSFER_OVERHEAD: usize = 64;
+
+pub struct Link {
+    pub id: LinkId,
+    /// The client receives on this link.
+    pub outgoing: bool,
+    /// The broker has detached, and the client has not yet.
+    pub detaching: bool,
+    pub delivery_count: u32,
+    pub credit: u32,
+    pub drain: bool,
+    pub partial: Option<Partial>,
+}
+
+/// The frames so far of a message that came split.
+pub struct Partial {
+    pub unsettled: Option<u32>,
+    pub bytes: Vec<u8>,
+}
+
+/// What is left of a message that the client's window closed on.
+struct Remainder {
+    handle: u32,
+    bytes: Vec<u8>,
+    sent: usize,
+}
+
+#[derive(Default)]
+pub struct Session {
+    channel: u16,
+    /// The most payload in one outgoing frame.
+    frame_room: usize,
+    pub links: HashMap<u32, Link>,
+    pub next_incoming_id: u32,
+    next_outgoing_id: u32,
+    /// Frames that the client will still take.
+    window: u32,
+    /// Counts past 32 bits, so that `unsettled` stays in order when the wire's number wraps.
+    next_delivery: u64,
+    unsettled: BTreeMap<u64, (LinkId, u64)>,
+    remainder: Option<Remainder>,
+}
+
+impl Session {
+    pub fn new(channel: u16, max_frame_size: u32, next_incoming_id: u32, window: u32) -> Self {
+        let frame_room = max_frame_size as usize - TRANSFER_OVERHEAD;
+        Self { channel, frame_room, next_incoming_id, window, ..Self::default() }
+    }
+
+    pub fn link(&mut self, id: LinkId) -> &mut Link {
+        self.links.get_mut(&id.handle).expect("the engine found the link attached")
+    }
+
+    /// Messages that may start now. Each takes a frame at least.
+    pub fn room(&self) -> u32 {
+        self.window
+    }
+
+    /// Whether a message on this link is only partly sent.
+    pub fn is_sending(&self, handle: u32) -> bool {
+        self.remainder.as_ref().is_some_and(|remainder| remainder.handle == handle)
+    }
+
+    pub fn forget(&mut self, link: LinkId) {
+        self.remainder.take_if(|remainder| remainder.handle == link.handle);
+        self.unsettled.retain(|_, (owner, _)| *owner != link);
+    }
+
+    /// Tells the client this session's numbers, and those of the link with `handle`.
+    pub fn put_flow(&self, handle: Option<u32>, out: &mut Vec<u8>) {
+        let mut fields = [Put::Null; 9];
+        fields[..4].copy_from_slice(
+            &[self.next_incoming_id, WINDOW, self.next_outgoing_id, WINDOW].map(Put::Uint),
+        );
+        if let Some(link) = handle.and_then(|handle| self.links.get(&handle)) {
+            fields[4..7].copy_from_slice(
+                &[link.id.handle, link.delivery_count, link.credit].map(Put::Uint),
+            );
+            fields[8] = Put::Bool(link.drain);
+        }
+        put_performative(out, self.channel, frame::FLOW, &fields);
+    }
+
+    pub fn on_flow(&mut self, flow: &Flow, out: &mut Vec<u8>, events: &mut Vec<Event>) {
+        // The client's figures are as of the last frame that it saw; more may be on their way.
+        let was_shut = self.window == 0;
+        self.window = flow
+            .incoming_window
+            .saturating_sub(self.next_outgoing_id.wrapping_sub(flow.next_incoming_id));
+        if let Some(mut remainder) = self.remainder.take() {
+            remainder.sent +=
+                self.put_frames(remainder.handle, None, &remainder.bytes[remainder.sent..], out);
+            self.remainder = (remainder.sent < remainder.bytes.len()).then_some(remainder);
+        }
+        let link = flow
+            .handle
+            .and_then(|handle| self.links.get_mut(&handle))
+            .filter(|link| !link.detaching);
+        let handle = link.as_ref().map(|link| link.id.handle);
+        if let (Some(link), Some(credit)) = (link.filter(|link| link.outgoing), flow.link_credit) {
+            link.credit =
+                credit.saturating_sub(link.delivery_count.wrapping_sub(flow.delivery_count));
+            link.drain = flow.drain;
+            events.push(Event::Credit(link.id));
+        }
+        if was_shut && self.remainder.is_none() {
+            let waiting = self.links.values().filter(|link| link.outgoing && !link.detaching);
+            events.extend(waiting.map(|link| Event::Credit(link.id)));
+        }
+        if flow.echo {
+            self.put_flow(handle, out);
+        }
+    }
+
+    /// Starts a message, for which there must be [`Self::room`]. With a receipt it goes unsettled.
+    pub fn send(&mut self, link: LinkId, receipt: Option<u64>, message: &[u8], out: &mut Vec<u8>) {
+        let delivery = self.next_delivery;
+        self.next_delivery += 1;
+        self.unsettled.extend(receipt.map(|receipt| (delivery, (link, receipt))));
+        let sent =
+            self.put_frames(link.handle, Some((delivery as u32, receipt.is_none())), message, out);
+        if sent < message.len() {
+            self.remainder =
+                Some(Remainder { handle: link.handle, bytes: message[sent..].to_vec(), sent: 0 });
+        }
+    }
+
+    /// Writes as much of `bytes` as the window takes, and says how much. `first` is the number of
+    /// a delivery that starts here, and whether it is settled.
+    fn put_frames(
+        &mut self,
+        handle: u32,
+        mut first: Option<(u32, bool)>,
+        bytes: &[u8],
+        out: &mut Vec<u8>,
+    ) -> usize {
+        let mut sent = 0;
+        for chunk in bytes.chunks(self.frame_room).take(self.window as usize) {
+            sent += chunk.len();
+            let mut fields = [
+                Put::Uint(handle),
+                Put::Null,
+                Put::Null,
+                Put::Null,
+                Put::Null,
+                Put::Bool(sent < bytes.len()),
+            ];
+            let tag;
+            if let Some((delivery, settled)) = first.take() {
+                tag = delivery.to_be_bytes();
+                fields[1..5].copy_from_slice(&[
+                    Put::Uint(delivery),
+                    Put::Binary(&tag),
+                    Put::Uint(0),
+                    Put::Bool(settled),
+                ]);
+            }
+            put_frame(out, frame::TYPE_AMQP, self.channel, |out| {
+                Put::Composite(frame::TRANSFER, &fields).write(out);
+                out.extend_from_slice(chunk);
+            });
+            self.window -= 1;
+            self.next_outgoing_id = self.next_outgoing_id.wrapping_add(1);
+        }
+        sent
+    }
+
+    pub fn on_disposition(
+        &mut self,
+        disposition: &Disposition,
+        out: &mut Vec<u8>,
+        events: &mut Vec<Event>,
+    ) {
+        let Disposition { from_receiver, first, last, settled, state } = *disposition;
+        let has_outcome = matches!(state, Some(frame::ACCEPTED..=frame::MODIFIED));
+        if !from_receiver || !(settled || has_outcome) {
+            return;
+        }
+        // Clients release what they had fetched ahead when they stop. Nobody has dealt with that.
+        let given_back = matches!(state, Some(frame::RELEASED | frame::MODIFIED));
+        let start = self
+            .next_delivery
+            .saturating_sub((self.next_delivery as u32).wrapping_sub(first).into());
+        let range = start..=start + u64::from(last.wrapping_sub(first));
+        for (_, (link, receipt)) in self.unsettled.extract_if(range, |_, _| true) {
+            events.extend((!given_back).then_some(Event::Acknowledged { link, receipt }));
+        }
+        if !settled {
+            let fields = [Put::Bool(false), Put::Uint(first), Put::Uint(last), Put::Bool(true)];
+            put_performative(out, self.channel, frame::DISPOSITION, &fields);
+        }
+    }
+}

@@ -61,5 +61,6 @@ pub fn shared_data(name: &str) -> Option<PathBuf> {
 pub fn skipped(reason: &str) {
     use std::io::Write;
     let thread = std::thread::current();
-    writeln!(std::io::stderr(), "skipped {}: {reason}", thread.name().unwrap_or("a test")).unwrap();
+    let line = format!("skipped {}: {reason}\n", thread.name().unwrap_or("a test"));
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }

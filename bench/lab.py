@@ -93,6 +93,12 @@ class Process:
         with opener.open(f"http://{HOST}:{self.ports['http']}{path}", timeout=PATIENCE) as reply:
             return bytes(reply.read())
 
+    def metric(self, name: str) -> float:
+        """The sum of a metric's samples on Tickwell's /metrics."""
+        samples = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.http("/metrics").decode(), re.M)
+        require(samples, f"/metrics has no {name}")
+        return sum(map(float, samples))
+
     def stop(self) -> None:
         """Sends SIGTERM, and waits for the end."""
         self.child.terminate()

@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 
 use crate::subject;
 
+pub const DEFAULT_SERVER: &str = "nats://127.0.0.1:4222";
 /// Messages that the library holds for a subscription before it drops some. The commands run on
 /// one thread and print as they read, so a slow pipe stops the socket long before this.
 const LIBRARY_BACKLOG: usize = 1 << 22;
@@ -24,7 +25,7 @@ pub struct Connection {
     /// The broker; tls://HOST:PORT insists on TLS
     #[arg(short, long, global = true, value_name = "URL")]
     #[arg(env = "TICKWELL_SERVER", hide_env_values = true)]
-    #[arg(default_value = "nats://127.0.0.1:4222")]
+    #[arg(default_value = DEFAULT_SERVER)]
     server: String,
     /// The user to log in as
     #[arg(long, global = true, env = "TICKWELL_USER", hide_env_values = true)]

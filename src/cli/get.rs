@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use async_nats::{Client, Message, Request};
 use console::style;
 use futures_util::StreamExt;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::client::{self, Connection};
 use super::text::{self, Output, printable};
@@ -106,10 +106,8 @@ impl Get {
                 true => style("ok".to_owned()).green(),
                 false => style(format!("SUSPECT: {}", printable(reason))).red().bold(),
             };
-            let drawn = match serde_json::from_slice(&image.payload) {
-                Ok(Value::Object(fields)) => ladder::draw(&fields, self.depth),
-                _ => printable(&String::from_utf8_lossy(&image.payload)).into_owned(),
-            };
+            let drawn = ladder::draw(&image.payload, self.depth)
+                .unwrap_or_else(|| printable(&subscribe::body(&image.payload).1).into_owned());
             text::line(format_args!("{}  {state}\n{drawn}\n", style(printable(subject)).bold()))?;
         }
         Ok(if good { Found::Good } else { Found::Suspect })

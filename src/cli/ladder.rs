@@ -4,6 +4,11 @@ use console::style;
 use serde_json::{Map, Value};
 
 use super::text::{self, cell};
+use crate::market::book::Book;
+use crate::market::dictionary::Dictionary;
+use crate::market::field::Fields;
+use crate::market::header::Header;
+use crate::market::{self, Encoding};
 
 const LEVELS: &str = "wPriceLevels";
 const BAR_WIDTH: f64 = 20.0;
@@ -15,30 +20,43 @@ struct Level {
     entries: String,
 }
 
-pub fn draw(fields: &Map<String, Value>, depth: usize) -> String {
-    let levels = fields.get(LEVELS).and_then(Value::as_array);
+/// Draws a payload, unless it is no JSON object.
+pub fn draw(payload: &[u8], depth: usize) -> Option<String> {
+    let fields: Map<String, Value> = serde_json::from_slice(payload).ok()?;
+    let levels = levels(payload);
     let others = fields.iter().filter(|(name, _)| levels.is_none() || *name != LEVELS);
     let list = text::table(&["FIELD", "VALUE"], 2, others.map(|(k, v)| vec![k.clone(), cell(v)]));
-    match levels {
+    Some(match levels {
         Some(levels) => format!("{list}\n\n{}", ladder(levels, depth)),
         None => list,
-    }
+    })
 }
 
-/// A level of size 0 is hidden, as in OpenMAMDA, whose defaults these are.
+/// The levels that a screen would show, if this is a book. One that was never updated is served as
+/// it was published, in any form and with defaults left out, so it goes through the book's rules.
+fn levels(payload: &[u8]) -> Option<Vec<Level>> {
+    let (dictionary, mut book) = (Dictionary::standard(), Book::default());
+    let (mut packed, mut explicit, mut json) = (Vec::new(), Vec::new(), Vec::new());
+    market::decode(payload, &dictionary, &mut packed).ok()?;
+    Header::read(Fields::new(&packed)).ok()?.msg_type.filter(|kind| kind.is_book())?;
+    book.apply(Fields::new(&packed), true).ok()?;
+    book.write(&mut explicit);
+    Encoding::Json.encode(Fields::new(&explicit), &dictionary, &mut json);
+    let book: Value = serde_json::from_slice(&json).ok()?;
+    Some(book[LEVELS].as_array().into_iter().flatten().filter_map(visible).collect())
+}
+
 fn visible(level: &Value) -> Option<Level> {
-    let size = level["wPlSize"].as_f64().filter(|&size| size > 0.0 && level["wPlAction"] != "D")?;
     Some(Level {
-        ask: level["wPlSide"] == "A" || level["wPlSide"] == b'A',
-        price: level["wPlPrice"].as_f64().unwrap_or(0.0),
-        size,
-        entries: level.get("wPlNumEntries").map_or("1".into(), cell),
+        ask: level["wPlSide"] == "A",
+        price: level["wPlPrice"].as_f64()?,
+        size: level["wPlSize"].as_f64().filter(|&size| size > 0.0)?,
+        entries: cell(&level["wPlNumEntries"]),
     })
 }
 
 /// Asks above bids, the highest price on top, so that the best of each meet in the middle.
-fn ladder(levels: &[Value], depth: usize) -> String {
-    let mut levels: Vec<_> = levels.iter().filter_map(visible).collect();
+fn ladder(mut levels: Vec<Level>, depth: usize) -> String {
     levels.sort_by(|a, b| b.ask.cmp(&a.ask).then(b.price.total_cmp(&a.price)));
     let asks = levels.partition_point(|level| level.ask);
     let shown = &levels[asks.saturating_sub(depth)..levels.len().min(asks.saturating_add(depth))];
@@ -82,8 +100,12 @@ mod tests {
             json!({"wPlPrice": 101, "wPlSide": "A", "wPlSize": 0}),
             json!({"wPlPrice": 103, "wPlSide": "A", "wPlSize": 7}),
         ];
-        let drawn = ladder(&levels, 1);
+        let book = json!({"MdMsgType": "BOOK_INITIAL", "wPriceLevels": levels});
+        let drawn = draw(book.to_string().as_bytes(), 1).unwrap();
         let expected = [
+            "FIELD      VALUE",
+            "MdMsgType  BOOK_INITIAL",
+            "",
             "BID   PRICE  ASK  ORDERS",
             "     101.25  2.0       3  ████████████████████",
             "0.5  100.50            1  █████",

@@ -2,6 +2,7 @@
 
 mod bench;
 mod client;
+mod demo;
 mod get;
 mod ladder;
 mod pace;
@@ -9,6 +10,7 @@ mod passwd;
 mod publish;
 pub mod recording;
 mod replay;
+mod show_config;
 mod subscribe;
 mod text;
 
@@ -31,6 +33,8 @@ enum Command {
     Get(get::Get),
     /// Publish a recorded feed
     Replay(replay::Replay),
+    /// Check the settings, and print each one in force with its source
+    Config(show_config::ShowConfig),
     /// Hash a password from standard input, for [users.NAME]
     Passwd,
     /// Load a running broker, and check every delivery
@@ -69,6 +73,7 @@ impl Command {
             Self::Sub(command) => as_client(command.run())?,
             Self::Get(command) => return as_client(command.run()),
             Self::Replay(command) => as_client(command.run())?,
+            Self::Config(command) => command.run()?,
             Self::Passwd => passwd::run()?,
             Self::Bench(command) => as_client(command.run())?,
             Self::Completions { shell } => {

@@ -1,6 +1,7 @@
 //! Reads the files that `replay` publishes.
 
 use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
@@ -9,6 +10,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::client;
+use crate::market::mplay;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// Room in a line for the subject, and for keys that are not published.
@@ -20,8 +22,32 @@ pub struct Record {
     pub payload: Bytes,
 }
 
+impl Record {
+    fn new(subject: &str, payload: Bytes, max_payload: usize) -> Result<Self> {
+        ensure!(payload.len() <= max_payload, "above the broker's max_payload");
+        Ok(Self { subject: client::literal(subject).map_err(anyhow::Error::msg)?, payload })
+    }
+}
+
+/// The messages of the file `name`, whose content is `input`. Read no further after an error.
+pub fn read(
+    name: &Path,
+    input: impl Read + 'static,
+    max_payload: usize,
+) -> io::Result<Box<dyn Iterator<Item = Result<Record>>>> {
+    let mut input = unzipped(input)?;
+    if !name.to_string_lossy().to_lowercase().trim_end_matches(".gz").ends_with(".mplay") {
+        return Ok(Box::new(JsonLines::new(input, max_payload)));
+    }
+    Ok(Box::new((1u64..).map_while(move |number| {
+        let record = mplay::read_record(&mut input).transpose()?.map_err(anyhow::Error::from);
+        let record = record.and_then(|it| Record::new(&it.subject, it.payload.into(), max_payload));
+        Some(record.with_context(|| format!("record {number}")))
+    })))
+}
+
 /// Unzips `input` if it is gzipped.
-pub fn unzipped(input: impl Read + Send + 'static) -> io::Result<Box<dyn BufRead + Send>> {
+fn unzipped(input: impl Read + 'static) -> io::Result<Box<dyn BufRead>> {
     let mut input = BufReader::with_capacity(64 * 1024, input);
     Ok(match input.fill_buf()?.starts_with(&GZIP_MAGIC) {
         true => Box::new(BufReader::with_capacity(64 * 1024, MultiGzDecoder::new(input))),
@@ -30,7 +56,7 @@ pub fn unzipped(input: impl Read + Send + 'static) -> io::Result<Box<dyn BufRead
 }
 
 /// The messages of a file of JSON lines. An error names its line.
-pub struct JsonLines<R> {
+struct JsonLines<R> {
     input: R,
     max_payload: usize,
     line: Vec<u8>,
@@ -46,7 +72,7 @@ struct Line<'a> {
 }
 
 impl<R: BufRead> JsonLines<R> {
-    pub fn new(input: R, max_payload: usize) -> Self {
+    fn new(input: R, max_payload: usize) -> Self {
         Self { input, max_payload, line: Vec::new(), number: 0 }
     }
 
@@ -60,8 +86,7 @@ impl<R: BufRead> JsonLines<R> {
                 length if length == limit => bail!("longer than the broker's max_payload"),
                 _ => {}
             }
-            if let Some(record) = parse(&self.line)? {
-                ensure!(record.payload.len() <= self.max_payload, "above the broker's max_payload");
+            if let Some(record) = parse(&self.line, self.max_payload)? {
                 return Ok(Some(record));
             }
         }
@@ -77,7 +102,7 @@ impl<R: BufRead> Iterator for JsonLines<R> {
 }
 
 /// A blank line holds no message, and nor does an event that `tickwell sub` printed.
-fn parse(line: &[u8]) -> Result<Option<Record>> {
+fn parse(line: &[u8], max_payload: usize) -> Result<Option<Record>> {
     let text = str::from_utf8(line).context("not UTF-8 text")?.trim_start_matches('\u{feff}');
     if text.trim().is_empty() {
         return Ok(None);
@@ -89,10 +114,9 @@ fn parse(line: &[u8]) -> Result<Option<Record>> {
         return Ok(None);
     }
     let subject = line.subject.context(r#"no "subject""#)?;
-    let subject = client::literal(&subject).map_err(|complaint| anyhow!(complaint))?;
     let fields = line.fields.context(r#"no "fields""#)?.get();
     ensure!(fields.starts_with('{'), r#""fields" is not an object"#);
-    Ok(Some(Record { subject, payload: Bytes::copy_from_slice(fields.as_bytes()) }))
+    Record::new(&subject, Bytes::copy_from_slice(fields.as_bytes()), max_payload).map(Some)
 }
 
 /// Whatever the input, what is read can be published.

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 
 use super::client::Connection;
 use super::pace::Pace;
-use super::recording::{self, JsonLines, Record};
+use super::recording::{self, Record};
 use super::text;
 
 /// Messages read ahead of the publisher.
@@ -39,7 +39,10 @@ impl Replay {
         let (sender, mut records) = mpsc::channel(READ_AHEAD);
         let max_payload = client.max_payload();
         // On its own thread, so that the connection is looked after while a pipe is silent.
-        let reader = std::thread::spawn(move || read(input, max_payload, &sender));
+        let reader = std::thread::spawn(move || {
+            recording::read(&self.file, input, max_payload)?
+                .try_for_each(|record| anyhow::Ok(sender.blocking_send(record?)?))
+        });
         let sent = watch.guard(publish(&client, &mut records, Pace::start(self.rate))).await?;
         watch.finish(&client).await?;
         bar.finish_and_clear();
@@ -63,17 +66,6 @@ impl Replay {
         let bar = bar.with_finish(ProgressFinish::AndClear);
         Ok((bar.wrap_read(input), bar))
     }
-}
-
-fn read(
-    input: impl Read + Send + 'static,
-    max_payload: usize,
-    sender: &mpsc::Sender<Record>,
-) -> Result<()> {
-    for record in JsonLines::new(recording::unzipped(input)?, max_payload) {
-        sender.blocking_send(record?)?;
-    }
-    Ok(())
 }
 
 async fn publish(client: &Client, records: &mut mpsc::Receiver<Record>, pace: Pace) -> Result<u64> {

@@ -10,7 +10,6 @@ mod catalog;
 mod commit;
 mod feed;
 mod folder;
-#[path = "../lock.rs"]
 pub mod lock;
 mod log;
 mod reader;

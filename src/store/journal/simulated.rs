@@ -13,6 +13,9 @@ use super::folder::{File, Folder};
 use super::{DurableId, Journal, Next, catalog, log, record};
 use crate::store::disk::DiskBudget;
 
+/// A name that goes and a name that comes, with its inode: both or neither.
+type Renaming = (Option<String>, Option<(String, usize)>);
+
 enum Change {
     Write(usize, Vec<u8>),
     Truncate(usize),
@@ -57,8 +60,7 @@ pub struct Platter {
     inodes: Vec<Inode>,
     names: BTreeMap<String, usize>,
     synced_names: BTreeMap<String, usize>,
-    /// Each is atomic: a name that goes, and a name that comes.
-    unsynced_names: Vec<(Option<String>, Option<(String, usize)>)>,
+    unsynced_names: Vec<Renaming>,
     random: fastrand::Rng,
     pub operations: u64,
     /// Every operation from this one on fails without effect, as if the process had ended there.

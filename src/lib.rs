@@ -1,13 +1,16 @@
 //! Tickwell, a market-data broker and last-value cache.
 
 mod bus;
+mod cache;
 mod cli;
+mod clock;
 mod config;
 mod listen;
 mod market;
 mod settings;
 mod store;
 mod subject;
+mod trie;
 
 #[doc(hidden)]
 pub use cli::main as run_command_line;

@@ -3,13 +3,19 @@
 /// The longest subject, pattern or reply subject, in bytes.
 pub const MAX_LEN: usize = 1024;
 
+/// A subject as text, for reports and events. Subjects are checked to be UTF-8 on their way in.
+pub fn text(subject: &[u8]) -> std::borrow::Cow<'_, str> {
+    String::from_utf8_lossy(subject)
+}
+
 pub fn tokens(subject: &[u8]) -> impl Iterator<Item = &[u8]> {
     subject.split(|&byte| byte == b'.')
 }
 
-/// Whether `pattern` has no empty token, white space or control byte, and `>` only at its end.
+/// Whether `pattern` is UTF-8 with no empty token, white space or control byte, and `>` only last.
 pub fn is_pattern(pattern: &[u8]) -> bool {
     pattern.len() <= MAX_LEN
+        && str::from_utf8(pattern).is_ok()
         && pattern.iter().all(|&byte| byte > b' ')
         && tokens(pattern).all(|token| !token.is_empty())
         && tokens(pattern).skip_while(|token| *token != b">").count() <= 1
@@ -17,10 +23,10 @@ pub fn is_pattern(pattern: &[u8]) -> bool {
 
 /// Whether a message can be published on `subject`: a pattern without wildcards.
 pub fn is_literal(subject: &[u8]) -> bool {
-    // One branch-free pass clears the usual subject, which has no wildcard character at all.
+    // One branch-free pass clears the usual subject, which is ASCII with no wildcard character.
     let (mut previous, mut unusual) = (b'.', false);
     for &byte in subject {
-        unusual |= (byte <= b' ') | (byte == b'*') | (byte == b'>');
+        unusual |= (byte as i8 <= b' ' as i8) | (byte == b'*') | (byte == b'>');
         unusual |= (byte == b'.') & (previous == b'.');
         previous = byte;
     }
@@ -71,7 +77,7 @@ mod tests {
             assert!(!is_literal(bad.as_bytes()), "{bad}");
         }
         assert!(is_pattern(b"a.*.>") && !is_pattern(b"a.>.b"));
-        assert!(!is_literal(&[b'a'; MAX_LEN + 1]));
+        assert!(!is_literal(&[b'a'; MAX_LEN + 1]) && !is_literal(b"a\xff"));
     }
 
     fn all_subjects() -> Vec<String> {

@@ -24,23 +24,30 @@ thread_local! {
     static OFFSETS: RefCell<Vec<u32>> = RefCell::new(vec![0; 1 << 16]);
 }
 
-/// Merges `delta` into `image`, leaving out the fields that belong to one message alone.
-/// With `recursive`, sub-messages are merged too and not replaced.
+/// Merges `delta` into `image`, leaving out the ids in `skipped` and the fields that belong to one
+/// message alone. With `recursive`, sub-messages are merged too and not replaced.
 #[inline]
-pub fn merge(image: &mut [u8], delta: Fields<'_>, recursive: bool, spare: &mut Vec<u8>) -> Merged {
-    merge_except(known::PER_MESSAGE, image, delta, recursive, spare)
+pub fn merge(
+    image: &mut [u8],
+    delta: Fields<'_>,
+    skipped: Range<u16>,
+    recursive: bool,
+    spare: &mut Vec<u8>,
+) -> Merged {
+    let wanted = |id| !known::PER_MESSAGE.contains(&id) && !skipped.contains(&id);
+    merge_wanted(wanted, image, delta, recursive, spare)
 }
 
 /// [`merge`] for an image that owns its buffer.
 pub fn merge_owned(image: &mut Vec<u8>, delta: Fields<'_>, recursive: bool) {
     let mut spare = Vec::new();
-    if merge(image, delta, recursive, &mut spare) != Merged::InPlace {
+    if merge(image, delta, 0..0, recursive, &mut spare) != Merged::InPlace {
         *image = spare;
     }
 }
 
-fn merge_except(
-    skipped: Range<u16>,
+fn merge_wanted(
+    wanted: impl Fn(u16) -> bool,
     image: &mut [u8],
     delta: Fields<'_>,
     recursive: bool,
@@ -56,7 +63,7 @@ fn merge_except(
         let offsets = offsets.first_chunk_mut().expect("there is a slot for every id");
         let mut at = 0;
         for field in Fields::new(delta) {
-            if !skipped.contains(&field.key.id) {
+            if wanted(field.key.id) {
                 offsets[usize::from(field.key.id)] = at as u32 + 1;
             }
             at += field.packed.len();
@@ -121,7 +128,7 @@ fn complete_submessages(image: Fields<'_>, delta: Fields<'_>) -> Vec<u8> {
             continue;
         };
         let mut old = old.to_vec();
-        let merged = merge_except(0..0, &mut old, Fields::new(field.bytes), true, &mut spare);
+        let merged = merge_wanted(|_| true, &mut old, Fields::new(field.bytes), true, &mut spare);
         let bytes = if merged == Merged::InPlace { &old } else { &spare };
         put(&mut completed, field.key, Type::MSG, bytes);
     }

@@ -21,6 +21,8 @@ use field::Fields;
 
 /// Levels of sub-messages and vectors in one message.
 pub const MAX_DEPTH: usize = 32;
+/// Bytes in one list of packed fields, whose offsets must fit 31 bits.
+pub const MAX_PACKED_LEN: usize = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -38,6 +40,8 @@ pub enum DecodeError {
     Malformed { what: &'static str, at: usize },
     #[error("nested more than {MAX_DEPTH} deep")]
     TooDeep,
+    #[error("more than {MAX_PACKED_LEN} bytes of fields")]
+    TooLarge,
     #[error("a field name is longer than {} bytes", dictionary::MAX_NAME_LEN)]
     NameTooLong,
     #[error("more than {} distinct field names", dictionary::MAX_NAMES)]
@@ -88,7 +92,7 @@ pub fn decode(
         Encoding::Qpidmsg => binary::decode_qpidmsg(payload, dictionary, out),
         Encoding::Omnm => binary::decode_omnm(payload, dictionary, out),
     }?;
-    Ok(encoding)
+    if out.len() > MAX_PACKED_LEN { Err(DecodeError::TooLarge) } else { Ok(encoding) }
 }
 
 /// Packed fields to and from JSON values, for tests.

@@ -1,0 +1,232 @@
+//! The last-value cache: each subject's merged image, and whether it can be trusted.
+//!
+//! A cache is split into shards by subject, each behind its own lock, so that publishers on
+//! different subjects run on different cores. The broker holds a shard's lock while it passes a
+//! change on, which is what joins an image to the deltas that follow it.
+
+mod apply;
+mod image;
+mod plugin;
+mod pool;
+mod saved;
+mod set;
+#[cfg(test)]
+mod tests;
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use hashbrown::HashTable;
+use parking_lot::{Mutex, MutexGuard};
+use slab::Slab;
+
+pub use apply::{Effect, Outcome, Problem, Source};
+pub use image::{Image, Reason, Serving, convert};
+pub use plugin::{Decision, Decoded, Message, Plugin, built_in};
+pub use pool::{Pools, best_sizes, size_class};
+#[cfg(any(test, fuzzing))]
+pub use saved::fuzz;
+pub use saved::{BadRecord, SavedImage};
+pub use set::{Caches, Finder, Position, Step};
+
+use crate::market::dictionary::Dictionary;
+use crate::{settings, subject};
+
+const SHARDS: usize = 64;
+
+/// One cache cluster's images on this node.
+pub struct Cache {
+    pub name: String,
+    pub settings: settings::Cache,
+    plugin: Arc<dyn Plugin>,
+    dictionaries: Dictionaries,
+    pools: Arc<Pools>,
+    shards: Box<[Mutex<Shard>]>,
+    hasher: foldhash::fast::RandomState,
+    subjects: AtomicU64,
+    suspects: AtomicU64,
+    bytes: AtomicU64,
+}
+
+pub struct Dictionaries {
+    pub default: Arc<Dictionary>,
+    /// By a subject's first token.
+    pub by_source: foldhash::HashMap<Box<[u8]>, Arc<Dictionary>>,
+}
+
+/// Aligned so that two shards' locks never share a cache line.
+#[derive(Default)]
+#[repr(align(64))]
+struct Shard {
+    /// Slots of `images`, by subject.
+    index: HashTable<u32>,
+    /// An image keeps its slot for life, so a slot number can mark how far a reader has come.
+    images: Slab<Image>,
+    changes: u64,
+}
+
+impl Cache {
+    pub fn new(
+        name: String,
+        settings: settings::Cache,
+        plugin: Arc<dyn Plugin>,
+        dictionaries: Dictionaries,
+        pools: Arc<Pools>,
+    ) -> Self {
+        Self {
+            name,
+            settings,
+            plugin,
+            dictionaries,
+            pools,
+            shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
+            hasher: Default::default(),
+            subjects: AtomicU64::new(0),
+            suspects: AtomicU64::new(0),
+            bytes: AtomicU64::new(0),
+        }
+    }
+
+    #[inline]
+    pub fn dictionary(&self, subject: &[u8]) -> &Arc<Dictionary> {
+        let Dictionaries { default, by_source } = &self.dictionaries;
+        if by_source.is_empty() {
+            return default;
+        }
+        subject::tokens(subject).next().and_then(|source| by_source.get(source)).unwrap_or(default)
+    }
+
+    /// Locks the shard that holds `subject`, and finds the slot of its image.
+    #[inline]
+    pub fn lock(&self, subject: &[u8]) -> (Locked<'_>, Option<usize>) {
+        let hash = self.hasher.hash_one(subject);
+        // The index uses the lowest and highest bits of the same hash.
+        let locked = self.lock_shard((hash >> 32) as usize % SHARDS);
+        let Shard { index, images, .. } = &*locked.shard;
+        let slot = index.find(hash, |&slot| images[slot as usize].subject() == subject);
+        let slot = slot.map(|&slot| slot as usize);
+        (locked, slot)
+    }
+
+    #[inline]
+    fn lock_shard(&self, number: usize) -> Locked<'_> {
+        Locked { cache: self, number, shard: self.shards[number].lock() }
+    }
+
+    pub fn subjects(&self) -> u64 {
+        self.subjects.load(Relaxed)
+    }
+
+    pub fn suspects(&self) -> u64 {
+        self.suspects.load(Relaxed)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Relaxed)
+    }
+
+    /// A number that rises whenever an image changes.
+    pub fn changes(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.lock().changes).sum()
+    }
+
+    fn has_room_for(&self, more_bytes: usize) -> bool {
+        self.bytes() + more_bytes as u64 <= self.settings.max_memory
+    }
+
+    #[inline]
+    fn account(&self, before: Tally, after: Tally) {
+        if before.bytes != after.bytes {
+            self.bytes.fetch_add(after.bytes.wrapping_sub(before.bytes), Relaxed);
+        }
+        if before.suspects != after.suspects {
+            self.suspects.fetch_add(after.suspects.wrapping_sub(before.suspects), Relaxed);
+        }
+    }
+}
+
+/// What one image adds to its cache's totals.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    bytes: u64,
+    suspects: u64,
+}
+
+impl Tally {
+    #[inline]
+    fn of(image: &Image) -> Self {
+        Self { bytes: image.footprint() as u64, suspects: image.suspicion().is_some().into() }
+    }
+}
+
+/// A locked shard.
+pub struct Locked<'a> {
+    pub cache: &'a Cache,
+    number: usize,
+    shard: MutexGuard<'a, Shard>,
+}
+
+impl Locked<'_> {
+    pub fn image(&self, slot: usize) -> Option<&Image> {
+        self.shard.images.get(slot)
+    }
+
+    /// Changes the image in `slot`, and keeps the cache's totals true.
+    #[inline]
+    pub fn change<T>(&mut self, slot: usize, change: impl FnOnce(&mut Image) -> T) -> T {
+        self.shard.changes += 1;
+        let image = &mut self.shard.images[slot];
+        let before = Tally::of(image);
+        let result = change(image);
+        self.cache.account(before, Tally::of(image));
+        result
+    }
+
+    /// Puts `image` in place of the one in `slot`, or adds it. Returns its slot.
+    pub fn put(&mut self, slot: Option<usize>, image: Image) -> Result<usize, Problem> {
+        let cache = self.cache;
+        let freed = slot.map_or(0, |slot| self.shard.images[slot].footprint());
+        let growth = image.footprint().saturating_sub(freed);
+        if growth > 0 && !cache.has_room_for(growth) {
+            return Err(Problem::MaxMemory);
+        }
+        if let Some(slot) = slot {
+            self.change(slot, |old| std::mem::replace(old, image)).release(&cache.pools);
+            return Ok(slot);
+        }
+        let one_more = |count| (count < cache.settings.max_subjects).then_some(count + 1);
+        cache.subjects.fetch_update(Relaxed, Relaxed, one_more).or(Err(Problem::MaxSubjects))?;
+        cache.account(Tally::default(), Tally::of(&image));
+        let Shard { index, images, changes } = &mut *self.shard;
+        *changes += 1;
+        let slot = images.insert(image);
+        let hash = |slot: &u32| cache.hasher.hash_one(images[*slot as usize].subject());
+        index.insert_unique(hash(&(slot as u32)), slot as u32, hash);
+        Ok(slot)
+    }
+
+    pub fn remove(&mut self, slot: usize) {
+        self.shard.changes += 1;
+        let image = self.shard.images.remove(slot);
+        let hash = self.cache.hasher.hash_one(image.subject());
+        if let Ok(entry) = self.shard.index.find_entry(hash, |&other| other as usize == slot) {
+            entry.remove();
+        }
+        self.cache.subjects.fetch_sub(1, Relaxed);
+        self.cache.account(Tally::of(&image), Tally::default());
+        image.release(&self.cache.pools);
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+impl Cache {
+    /// A cache with a built-in plug-in, the standard dictionary and the default pools.
+    pub fn standard(settings: settings::Cache) -> Self {
+        let default = Arc::new(Dictionary::standard());
+        let dictionaries = Dictionaries { default, by_source: Default::default() };
+        let pools = Arc::new(Pools::new(settings::Settings::default().buffer_sizes));
+        let plugin = built_in(&settings).expect("the plug-in is built in");
+        Self::new("md".into(), settings, plugin, dictionaries, pools)
+    }
+}

@@ -1,0 +1,169 @@
+//! The buffers that images live in: five pooled sizes, and a mapping of its own for anything larger.
+
+use std::collections::BTreeMap;
+
+use memmap2::MmapMut;
+use parking_lot::Mutex;
+
+use super::Problem;
+
+/// Bytes that each pool keeps for reuse. The rest goes back to the allocator, for other sizes.
+const KEPT_BYTES: usize = 8 << 20;
+const PAGE: usize = 4096;
+/// The largest size that is ever suggested for a pool.
+const LARGEST_SUGGESTED: u64 = 256 << 10;
+
+pub struct Pools {
+    sizes: [usize; 5],
+    free: [Mutex<Vec<Box<[u8]>>>; 5],
+}
+
+enum Memory {
+    Pooled(Box<[u8]>),
+    /// Unmapping is what returns it to the system at once.
+    Alone(Box<MmapMut>),
+}
+
+pub struct Buffer {
+    memory: Memory,
+    len: usize,
+}
+
+impl Pools {
+    pub fn new(sizes: [u64; 5]) -> Self {
+        Self { sizes: sizes.map(|size| size as usize), free: Default::default() }
+    }
+
+    pub fn sizes(&self) -> [u64; 5] {
+        self.sizes.map(|size| size as u64)
+    }
+
+    /// The size of the buffer that `len` bytes get.
+    pub fn capacity_for(&self, len: usize) -> usize {
+        self.sizes.into_iter().find(|&size| size >= len).unwrap_or(len.next_multiple_of(PAGE))
+    }
+
+    pub(super) fn filled(&self, bytes: &[u8]) -> Result<Buffer, Problem> {
+        let memory = match self.sizes.iter().position(|&size| size >= bytes.len()) {
+            Some(pool) => {
+                let reused = self.free[pool].lock().pop();
+                Memory::Pooled(reused.unwrap_or_else(|| vec![0; self.sizes[pool]].into()))
+            }
+            None => {
+                let mapped = MmapMut::map_anon(self.capacity_for(bytes.len()));
+                Memory::Alone(Box::new(mapped.or(Err(Problem::MaxMemory))?))
+            }
+        };
+        let mut buffer = Buffer { memory, len: bytes.len() };
+        buffer.bytes_mut().copy_from_slice(bytes);
+        Ok(buffer)
+    }
+
+    /// Replaces the content of `buffer`, moving to another size if that fits better.
+    #[inline]
+    pub(super) fn refill(&self, buffer: &mut Buffer, bytes: &[u8]) -> Result<(), Problem> {
+        // An image on the border between two sizes stays in the larger.
+        let (capacity, needed) = (buffer.capacity(), self.capacity_for(bytes.len()));
+        if needed == capacity || (capacity / 2..=capacity).contains(&bytes.len()) {
+            buffer.len = bytes.len();
+            buffer.bytes_mut().copy_from_slice(bytes);
+        } else {
+            self.release(std::mem::replace(buffer, self.filled(bytes)?));
+        }
+        Ok(())
+    }
+
+    pub(super) fn release(&self, buffer: Buffer) {
+        if let Memory::Pooled(memory) = buffer.memory
+            && let Some(pool) = self.sizes.iter().position(|&size| size == memory.len())
+        {
+            let mut free = self.free[pool].lock();
+            if (free.len() + 1) * memory.len() <= KEPT_BYTES {
+                free.push(memory);
+            }
+        }
+    }
+}
+
+impl Buffer {
+    #[inline]
+    fn whole(&self) -> &[u8] {
+        match &self.memory {
+            Memory::Pooled(memory) => memory,
+            Memory::Alone(memory) => memory,
+        }
+    }
+
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.whole().len()
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.whole()[..self.len]
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        match &mut self.memory {
+            Memory::Pooled(memory) => &mut memory[..self.len],
+            Memory::Alone(memory) => &mut memory[..self.len],
+        }
+    }
+}
+
+/// Rounds an image's size up for a histogram, by 32 bytes or a sixteenth at most.
+pub fn size_class(len: usize) -> u64 {
+    len.max(1).next_multiple_of((len.next_power_of_two() / 32).max(32)) as u64
+}
+
+/// The five sizes that waste least on `histogram`, which counts images by size class.
+pub fn best_sizes(histogram: &BTreeMap<u64, u64>) -> Option<[u64; 5]> {
+    let classes: Vec<(u64, u64)> =
+        histogram.range(..=LARGEST_SUGGESTED).map(|(&size, &count)| (size, count)).collect();
+    // `best[n]` is the least memory for the first n classes with the pools so far, and their sizes.
+    let mut best = vec![(u64::MAX, Vec::new()); classes.len() + 1];
+    best[0].0 = 0;
+    for _ in 0..5 {
+        for end in (1..=classes.len()).rev() {
+            let (size, mut images) = (classes[end - 1].0, 0);
+            for start in (0..end).rev() {
+                images += classes[start].1;
+                let bytes = best[start].0.saturating_add(images * size);
+                if bytes < best[end].0 {
+                    best[end] = (bytes, [&best[start].1[..], &[size]].concat());
+                }
+            }
+        }
+    }
+    let mut sizes = best.pop()?.1;
+    while sizes.len() < 5 {
+        sizes.push(sizes.last()? * 2);
+    }
+    sizes.try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_image_moves_between_sizes_and_beyond_them() {
+        let pools = Pools::new([16, 32, 64, 128, 256]);
+        let mut buffer = pools.filled(&[1; 20]).unwrap();
+        for (len, capacity) in [(33, 64), (32, 64), (257, PAGE), (10, 16)] {
+            pools.refill(&mut buffer, &vec![7; len]).unwrap();
+            assert_eq!((buffer.bytes(), buffer.capacity()), (&vec![7; len][..], capacity));
+        }
+        assert_eq!(pools.free[1].lock().len(), 1);
+    }
+
+    #[test]
+    fn suggested_sizes_follow_the_crowds() {
+        let crowds = [(64, 900), (96, 1), (128, 900), (512, 900), (1024, 900), (4096, 900)];
+        assert_eq!(best_sizes(&crowds.into()), Some([64, 128, 512, 1024, 4096]));
+        assert_eq!(best_sizes(&[(96, 3)].into()), Some([96, 192, 384, 768, 1536]));
+        assert_eq!(best_sizes(&BTreeMap::new()), None);
+    }
+}

@@ -1,0 +1,77 @@
+"""Runs the fuzz targets: `python3 fuzz/run.py [--seconds N] [--jobs N] [TARGET...]`.
+
+It needs cargo-fuzz (`cargo install cargo-fuzz`). There is no sanitizer, as there is no unsafe code.
+An input that fails is kept under fuzz/artifacts/; make it a test beside its parser.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+FUZZ = ROOT / "fuzz"
+OPTIONS = ["--sanitizer=none", "--codegen-units=8"]
+
+
+def read(path: str) -> bytes:
+    return (ROOT / path).read_bytes()
+
+
+def cases(name: str) -> list[Any]:
+    return [json.loads(line) for line in read(f"tests/cases/{name}.jsonl").splitlines()]
+
+
+def seeds() -> dict[str, list[bytes]]:
+    """Good inputs to start from, by target."""
+    messages = [json.dumps(case["messages"][-1]).encode() for case in cases("book-cases")[:60]]
+    return {
+        "binary": [bytes.fromhex(case["hex"]) for case in cases("openmama/payloads")],
+        "config": [
+            b"[flow]\nPublishWait = 50\n[limits]\nmax_payload = '2MiB'\n"
+            b"[cache.a]\nsubjects = ['a.>']\nlifetime = '5s'\n[vpn.b.bus]\nservers = ['nats://a:1']",
+            b"mama.solace.cacheplugin.submsg_field_alg=merge\n",
+            b"GLOBAL_DBQUANTA_SIZE_0 100\nCACHE_LOG_LEVEL WARN\n",
+        ],
+        "dictionary": [read("src/market/standard.dict")[:300]],
+        "journal": [b"\xff" + bytes(12) + b"\1" + bytes(15) + b"\1" + bytes(19) + b"body\xff"],
+        "json": [*messages, rb'{"a":[1,-2.5e3,null,true,{"b":"\u00e9\n"}]}'],
+        "mplay": [read("tests/cases/openmama/sample.mplay")[:2000]],
+        "recording": [b'{"subject":"md.A","fields":{"wBidPrice":1.5}}\r\n\n'],
+    }
+
+
+def run(target: str, seconds: int) -> bool:
+    corpus = FUZZ / "corpus" / target
+    corpus.mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(seeds()[target]):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    artifacts = FUZZ / "artifacts"
+    artifacts.mkdir(exist_ok=True)
+    flags = [f"-max_total_time={seconds}", "-timeout=25", f"-artifact_prefix={artifacts}/{target}-"]
+    program = next(FUZZ.glob(f"target/*/release/{target}"))
+    done = subprocess.run([program, corpus, *flags], capture_output=True, check=False)
+    log = done.stderr.decode(errors="replace")
+    summary = re.search(r"Done \d+ runs in \d+ second", log)
+    print(f"{target}: {summary[0] + 's' if summary else log[-3000:]}", flush=True)
+    return done.returncode == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=300)
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("targets", nargs="*", default=list(seeds()))
+    arguments = parser.parse_args()
+    subprocess.run(["cargo", "fuzz", "build", *OPTIONS], cwd=ROOT, check=True)
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        passed = list(pool.map(lambda target: run(target, arguments.seconds), arguments.targets))
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,5 +1,40 @@
-//! Tickwell, a market-data broker and last-value cache.
+//! Tickwell, a market-data broker and last-value cache, for embedding in a Rust program.
+//!
+//! [`Server`] runs the same broker as `tickwell serve`, and a [`Plugin`] decides what one of its
+//! caches does with each message. Clients reach it through its listeners, as they would the binary.
+//!
+//! ```
+//! use tickwell::{Decision, Message, Plugin, Server};
+//!
+//! /// Keeps only each subject's last trade.
+//! struct LastTrade;
+//!
+//! impl Plugin for LastTrade {
+//!     fn decide(&self, message: &Message<'_>) -> Decision {
+//!         match message.msg_type() {
+//!             Some("TRADE") => Decision::Store,
+//!             _ => Decision::Discard,
+//!         }
+//!     }
+//! }
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let data_dir = tempfile::tempdir()?;
+//! # let data_dir = data_dir.path();
+//! let settings = format!(
+//!     r#"
+//!     data_dir = {data_dir:?}
+//!     listen = {{ nats = "127.0.0.1:0", amqp = "off", http = "off" }}
+//!     cache.trades = {{ subjects = ["md.>"], plugin = "last-trade" }}
+//!     "#
+//! );
+//! let server = Server::builder(&settings).plugin("last-trade", LastTrade).start().await?;
+//! println!("listening on {:?}", server.nats_address());
+//! server.shutdown().await?;
+//! # Ok(()) }
+//! ```
 
+mod broker;
 mod bus;
 mod cache;
 mod cli;
@@ -7,13 +42,16 @@ mod clock;
 mod config;
 mod listen;
 mod market;
+mod server;
 mod settings;
 mod store;
 mod subject;
 mod trie;
 
+pub use cache::{Decision, Message, Plugin};
 #[doc(hidden)]
 pub use cli::main as run_command_line;
+pub use server::{Builder, Error, Server};
 
 /// Settings for a property test that runs the same `cases` every time.
 #[cfg(test)]

@@ -183,6 +183,13 @@ impl Locked<'_> {
         result
     }
 
+    /// Notes when a recap of the image was asked for, first or `again`.
+    pub fn note_asked(&mut self, slot: usize, now: crate::clock::Millis, again: bool) {
+        let image = &mut self.shard.images[slot];
+        image.asked = now;
+        image.times_asked = if again { image.times_asked.saturating_add(1) } else { 0 };
+    }
+
     /// Puts `image` in place of the one in `slot`, or adds it. Returns its slot.
     pub fn put(&mut self, slot: Option<usize>, image: Image) -> Result<usize, Problem> {
         let cache = self.cache;

@@ -10,6 +10,7 @@ mod passwd;
 mod publish;
 pub mod recording;
 mod replay;
+mod serve;
 mod show_config;
 mod subscribe;
 mod text;
@@ -25,6 +26,8 @@ use clap::{CommandFactory, Parser};
 #[derive(Parser)]
 #[command(name = "tickwell", version, after_help = "Start with: tickwell serve --demo")]
 enum Command {
+    /// Run the broker
+    Serve(serve::Serve),
     /// Publish one message
     Pub(publish::Publish),
     /// Print the messages of a subject or pattern
@@ -69,6 +72,7 @@ pub fn main() -> ExitCode {
 impl Command {
     fn run(self) -> Result<ExitCode> {
         match self {
+            Self::Serve(command) => command.run()?,
             Self::Pub(command) => as_client(command.run())?,
             Self::Sub(command) => as_client(command.run())?,
             Self::Get(command) => return as_client(command.run()),

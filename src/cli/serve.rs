@@ -74,7 +74,7 @@ impl Serve {
         }
         info!("shutting down");
         demo.inspect(|demo| demo.abort());
-        server.shutdown().await;
+        server.shutdown().await?;
         Ok(())
     }
 

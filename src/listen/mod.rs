@@ -2,3 +2,6 @@
 
 pub mod amqp;
 pub mod http;
+pub mod nats;
+pub mod socket;
+pub mod tls;

@@ -51,6 +51,11 @@ impl DiskBudget {
         self.limit.map_or(0, |limit| total.saturating_sub(limit).min(self.used(Use::Spill)))
     }
 
+    /// The largest spill file that still lets space come back in useful steps.
+    pub fn segment_limit(&self) -> u64 {
+        self.limit.map_or(u64::MAX, |limit| limit / 32)
+    }
+
     pub fn used(&self, user: Use) -> u64 {
         self.used[user as usize].load(Relaxed)
     }

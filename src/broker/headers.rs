@@ -1,0 +1,136 @@
+//! Message headers, which are held as a NATS header block whatever listener they came through.
+
+use super::Refusal;
+use crate::cache::Image;
+
+/// Bytes in a published header block. The broker's own lines must still fit a record's 16 bits.
+pub const MAX_LEN: usize = 60 * 1024;
+const FIRST_LINE: &[u8] = b"NATS/1.0";
+const RESERVED_PREFIX: &str = "Tickwell-";
+
+/// The names and values in a block.
+pub fn lines(block: &[u8]) -> impl Iterator<Item = (&str, &str)> {
+    let lines = str::from_utf8(block).unwrap_or_default().split("\r\n").skip(1);
+    lines.filter_map(|line| line.split_once(':')).map(|(name, value)| (name.trim(), value.trim()))
+}
+
+/// The first value of a header, whatever the case of its name.
+pub fn get<'a>(block: &'a [u8], name: &str) -> Option<&'a str> {
+    lines(block).find(|(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+}
+
+/// Adds a line to a block, which may be empty. Neither part may hold a line break.
+pub fn append(block: &mut Vec<u8>, name: &str, value: &[u8]) {
+    if block.is_empty() {
+        block.extend_from_slice(FIRST_LINE);
+        block.extend_from_slice(b"\r\n");
+    } else {
+        block.truncate(block.len() - 2);
+    }
+    for part in [name.as_bytes(), b": ", value, b"\r\n\r\n"] {
+        block.extend_from_slice(part);
+    }
+}
+
+/// Adds the lines that every served image carries.
+pub fn describe(block: &mut Vec<u8>, image: &Image) {
+    match image.suspicion() {
+        None => append(block, "Tickwell-Cache", b"ok"),
+        Some(reason) => {
+            append(block, "Tickwell-Cache", b"suspect");
+            append(block, "Tickwell-Reason", reason.name().as_bytes());
+        }
+    }
+    if image.version() == 1 {
+        append(block, "Payload-Version", b"1");
+    }
+}
+
+/// What the headers of a published message ask of the broker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Instructions {
+    pub payload_version: u8,
+    pub persistent: bool,
+}
+
+impl Instructions {
+    /// Also refuses a block that would break a subscriber's client, or that speaks for the broker.
+    #[inline]
+    pub fn read(block: &[u8], trusted: bool) -> Result<Self, Refusal> {
+        let mut found = Self { payload_version: 2, persistent: false };
+        if block.is_empty() {
+            return Ok(found);
+        }
+        check_form(block)?;
+        for (name, value) in lines(block) {
+            let prefix = name.get(..RESERVED_PREFIX.len());
+            if name.eq_ignore_ascii_case("Payload-Version") {
+                found.payload_version = if value == "1" { 1 } else { 2 };
+            } else if name.eq_ignore_ascii_case("Delivery-Mode") {
+                found.persistent = value.eq_ignore_ascii_case("persistent");
+            } else if !trusted && prefix.is_some_and(|p| p.eq_ignore_ascii_case(RESERVED_PREFIX)) {
+                return Err(Refusal::ReservedHeader);
+            }
+        }
+        Ok(found)
+    }
+}
+
+fn check_form(block: &[u8]) -> Result<(), Refusal> {
+    if block.len() > MAX_LEN {
+        return Err(Refusal::Limit("header_size"));
+    }
+    let text = block.strip_prefix(FIRST_LINE).and_then(|rest| str::from_utf8(rest).ok());
+    let text = text.and_then(|text| text.strip_suffix("\r\n\r\n")).ok_or(Refusal::BadHeaders)?;
+    let mut lines = text.split("\r\n");
+    let is_status = |line: &str| {
+        let code = line.split_ascii_whitespace().next();
+        code.is_none_or(|code| code.parse().is_ok_and(|code: u16| (100..1000).contains(&code)))
+    };
+    let is_header = |line: &str| {
+        let name = line.split_once(':').map(|(name, _)| name);
+        name.is_some_and(|name| !name.is_empty() && name.bytes().all(|b| b.is_ascii_graphic()))
+    };
+    // Clients differ on whether a lone CR or LF ends a line, so one could hide a header.
+    let well_formed = !lines.clone().any(|line| line.contains(['\r', '\n']))
+        && lines.next().is_some_and(is_status)
+        && lines.all(is_header);
+    if well_formed { Ok(()) } else { Err(Refusal::BadHeaders) }
+}
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(bytes: &[u8]) {
+    if Instructions::read(bytes, false).is_ok() {
+        let mut block = bytes.to_vec();
+        assert_eq!(get(&block, "Tickwell-Cache"), None);
+        append(&mut block, "Tickwell-Cache", b"ok");
+        assert_eq!(get(&block, "tickwell-cache"), Some("ok"));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_brokers_headers_cannot_be_set_or_smuggled() {
+        let read =
+            |lines: &str| Instructions::read(format!("NATS/1.0{lines}\r\n\r\n").as_bytes(), false);
+        let persistent = Instructions { payload_version: 1, persistent: true };
+        assert_eq!(read("\r\ndelivery-mode:Persistent\r\nPayload-Version: 1"), Ok(persistent));
+        assert!(read("").is_ok() && read(" 503 No Responders").is_ok());
+        assert_eq!(read("\r\nTICKWELL-cache: ok"), Err(Refusal::ReservedHeader));
+        for bad in ["\r\nA: b\nTickwell-Cache: ok", "\r\n Tickwell-Cache: ok", "\r\nno colon", "x"]
+        {
+            assert_eq!(read(bad), Err(Refusal::BadHeaders), "{bad:?}");
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded(512))]
+        #[test]
+        fn an_accepted_block_can_be_added_to(block in "NATS/1.0(\r\n|\n|a|:| |é|Tickwell-Cache){0,8}\r\n\r\n") {
+            fuzz(block.as_bytes());
+        }
+    }
+}

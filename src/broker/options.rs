@@ -1,0 +1,154 @@
+//! The options of a `$SUB` subscription, and the events that it receives.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::market::Encoding;
+
+pub const PREFIX: &[u8] = b"$SUB.";
+pub const EVENT_SUBJECT: &[u8] = b"$SUB.event";
+const DEFAULT_WINDOW: usize = 4096;
+/// Below the 65,536 messages at which the strictest stock client starts to drop.
+const MAX_WINDOW: usize = 32_768;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Images {
+    /// Each image, then every later message.
+    ThenDeltas,
+    /// Each image, and again whenever it changes.
+    Full,
+    /// Each image, and nothing more.
+    Only,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AckMode {
+    Each,
+    DupsOk,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    pub images: Option<Images>,
+    /// The least time between conflated messages of a subject. Zero conflates only while behind.
+    pub conflate: Option<Duration>,
+    pub format: Option<Encoding>,
+    /// The mode, and the most unacknowledged messages.
+    pub ack: Option<(AckMode, usize)>,
+    pub durable: Option<String>,
+}
+
+impl Options {
+    /// Splits what follows `$SUB.` into options and a pattern. The error is for the subscriber.
+    pub fn parse(text: &str) -> Result<(Self, &str), String> {
+        let (list, pattern) = text.split_once('.').ok_or("expected $SUB.<options>.<pattern>")?;
+        let (mut options, mut mode, mut window) = (Self::default(), None, None);
+        let (mut full, mut snapshot, mut image) = (false, false, false);
+        for option in list.split(',') {
+            let bad = |expected: &str| format!("bad option {option:?}: expected {expected}");
+            match option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)))
+            {
+                ("live", None) => {}
+                ("image", None) => image = true,
+                ("full", None) => full = true,
+                ("snapshot", None) => snapshot = true,
+                ("conflate", None) => _ = options.conflate.get_or_insert_default(),
+                ("interval", Some(value)) => {
+                    let interval = humantime::parse_duration(value).ok().filter(|d| !d.is_zero());
+                    options.conflate = Some(interval.ok_or_else(|| bad("a time such as 250ms"))?);
+                }
+                ("format", Some(value)) => {
+                    let format = Encoding::ALL.into_iter().find(|format| format.name() == value);
+                    options.format = Some(format.ok_or_else(|| bad("json, qpidmsg or omnm"))?);
+                }
+                ("ack", Some("each")) => mode = Some(AckMode::Each),
+                ("ack", Some("dups_ok")) => mode = Some(AckMode::DupsOk),
+                ("ack", _) => return Err(bad("ack=each or ack=dups_ok")),
+                ("window", Some(value)) => {
+                    let size = value.parse().ok().filter(|size| (1..=MAX_WINDOW).contains(size));
+                    window = Some(size.ok_or_else(|| bad(&format!("1 to {MAX_WINDOW}")))?);
+                }
+                ("durable", Some(name)) if !name.is_empty() => options.durable = Some(name.into()),
+                _ => return Err(format!("unknown option {option:?}")),
+            }
+        }
+        let images = [(snapshot, Images::Only), (full, Images::Full), (image, Images::ThenDeltas)];
+        options.images = images.into_iter().find_map(|(asked, images)| asked.then_some(images));
+        if options.durable.is_some() && (options.images.is_some() || options.conflate.is_some()) {
+            return Err("durable cannot go with an option that sends images or conflates".into());
+        }
+        if mode.is_some() || window.is_some() || options.durable.is_some() {
+            options.ack = Some((mode.unwrap_or(AckMode::Each), window.unwrap_or(DEFAULT_WINDOW)));
+        }
+        Ok((options, pattern))
+    }
+
+    /// Whether messages reach the session exactly as they were published.
+    pub fn takes_messages_unread(&self) -> bool {
+        self.images.is_none() && self.durable.is_none() && !self.reads_fields()
+    }
+
+    pub fn reads_fields(&self) -> bool {
+        self.format.is_some() || self.conflate.is_some()
+    }
+}
+
+/// What a `$SUB` subscriber is told, in order among its messages.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "kebab-case")]
+pub enum Event<'a> {
+    Start { pattern: Cow<'a, str> },
+    EndOfImages { images: u64 },
+    Loss { dropped: u64 },
+    Suspect { subject: Cow<'a, str>, reason: Cow<'a, str> },
+    Ok { subject: Cow<'a, str> },
+    Refused { reason: Cow<'a, str> },
+    Replaced,
+}
+
+impl Event<'_> {
+    pub fn to_json(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("an event is plain data")
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(bytes: &[u8]) {
+    if let Ok((options, _)) = Options::parse(&String::from_utf8_lossy(bytes)) {
+        assert!(options.ack.is_none_or(|(_, window)| (1..=MAX_WINDOW).contains(&window)));
+        assert!(options.durable.is_none() || (options.ack.is_some() && options.images.is_none()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_end_at_the_first_dot() {
+        let (options, pattern) =
+            Options::parse("image,interval=250ms,conflate,window=8.md.>").unwrap();
+        let expected = Options {
+            images: Some(Images::ThenDeltas),
+            conflate: Some(Duration::from_millis(250)),
+            ack: Some((AckMode::Each, 8)),
+            ..Options::default()
+        };
+        assert_eq!((options, pattern), (expected, "md.>"));
+        for bad in ["image", "imag.x", ".x", "window=0.x", "window=32769.x", "durable=a,full.x"] {
+            assert!(Options::parse(bad).is_err(), "{bad}");
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded(512))]
+        #[test]
+        fn accepted_options_are_consistent(
+            text in r"((image|durable=a?|window=-?[0-9]{1,6}|interval=[0-9]{1,20}s|ack=each|.),?){1,3}\.x",
+        ) {
+            fuzz(text.as_bytes());
+        }
+    }
+}

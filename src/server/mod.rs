@@ -1,0 +1,235 @@
+//! Putting a node together from its settings, and taking it apart again.
+
+mod caches;
+mod saved;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Context as _;
+use tokio::net::TcpListener;
+use tokio::task::spawn_blocking;
+
+use self::saved::SavedImages;
+use crate::broker::{Broker, Resources, Vpn};
+use crate::cache::Plugin;
+use crate::listen::nats;
+use crate::listen::socket::{self, Context};
+use crate::listen::tls::Tls;
+use crate::settings::{DEFAULT_VPN, Settings};
+use crate::store::journal::lock;
+use crate::store::spill::{Folder, SpillStore};
+use crate::{bus, clock, config};
+
+type Plugins = BTreeMap<String, Arc<dyn Plugin>>;
+
+/// Why a server did not start, or did not save its state.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
+pub struct Error(anyhow::Error);
+
+/// The settings and plug-ins of a [`Server`] that is yet to start.
+#[must_use]
+pub struct Builder {
+    toml: String,
+    plugins: Plugins,
+}
+
+impl Builder {
+    /// Makes `plugin` available to caches that are set to `plugin = "NAME"`.
+    pub fn plugin(mut self, name: &str, plugin: impl Plugin) -> Self {
+        self.plugins.insert(name.to_owned(), Arc::new(plugin));
+        self
+    }
+
+    /// Starts the server on the current Tokio runtime, and returns once every listener accepts.
+    pub async fn start(self) -> Result<Server, Error> {
+        let settings = config::from_toml(&self.toml).map_err(|error| Error(error.into()))?;
+        Server::start_with(settings, self.plugins).await.map_err(Error)
+    }
+}
+
+/// A running broker. Dropping it stops it without saving; [`Server::shutdown`] saves.
+pub struct Server {
+    context: Context,
+    addresses: [Option<SocketAddr>; 3],
+    node: Arc<Node>,
+    started_with: Settings,
+}
+
+/// What is opened from the data directory.
+struct Node {
+    broker: Arc<Broker>,
+    saved: Vec<SavedImages>,
+    _lock: lock::Guard,
+}
+
+impl Server {
+    /// Prepares a server from the text of a configuration file.
+    pub fn builder(toml: &str) -> Builder {
+        Builder { toml: toml.to_owned(), plugins: Plugins::new() }
+    }
+
+    pub(crate) async fn start(settings: Settings) -> anyhow::Result<Self> {
+        Self::start_with(settings, Plugins::new()).await
+    }
+
+    async fn start_with(settings: Settings, plugins: Plugins) -> anyhow::Result<Self> {
+        let tls = Arc::new(Tls::default());
+        tls.set(settings.tls.as_ref().map(Tls::load).transpose()?);
+        let for_node = settings.clone();
+        let node = Arc::new(spawn_blocking(move || Node::open(&for_node, &plugins)).await??);
+        let broker = node.broker.clone();
+        let context = Context { broker, tls, stop: Default::default(), tasks: Default::default() };
+        let mut server = Self { context, addresses: [None; 3], node, started_with: settings };
+        server.start_tasks().await?;
+        Ok(server)
+    }
+
+    async fn start_tasks(&mut self) -> anyhow::Result<()> {
+        let (context, settings) = (&self.context, &self.started_with);
+        let listeners = [
+            bind("nats", settings.listen.nats.as_deref()).await?,
+            bind("amqp", settings.listen.amqp.as_deref()).await?,
+            bind("http", settings.listen.http.as_deref()).await?,
+        ];
+        self.addresses = listeners.each_ref().map(|listener| listener.as_ref()?.local_addr().ok());
+        for vpn in context.broker.vpns() {
+            if let Some(link) = &settings.vpns[&vpn.name].bus {
+                bus::start(vpn.clone(), link, context).await?;
+            }
+        }
+        let [nats, ..] = listeners;
+        nats.into_iter().for_each(|listener| context.spawn(nats::serve(listener, context.clone())));
+        let broker = context.broker.clone();
+        context.spawn(async move { broker.keep_up().await });
+        if !settings.save_interval.is_zero() {
+            context.spawn(self.node.clone().save_every(settings.save_interval));
+        }
+        Ok(())
+    }
+
+    /// Where the NATS listener accepts, unless it is off.
+    pub fn nats_address(&self) -> Option<SocketAddr> {
+        self.addresses[0]
+    }
+
+    /// Where the AMQP listener accepts, unless it is off.
+    pub fn amqp_address(&self) -> Option<SocketAddr> {
+        self.addresses[1]
+    }
+
+    /// Where the HTTP listener accepts, unless it is off.
+    pub fn http_address(&self) -> Option<SocketAddr> {
+        self.addresses[2]
+    }
+
+    /// Takes over the users, rights and certificate of `settings`: all of them, or none.
+    pub(crate) fn reload(&self, settings: Settings) -> anyhow::Result<()> {
+        let exposed = self.addresses.iter().flatten().any(|address| !address.ip().is_loopback());
+        anyhow::ensure!(
+            !(exposed && settings.users.is_empty() && !settings.allow_anonymous),
+            "with no users, listening beyond loopback takes allow_anonymous = true"
+        );
+        let tls = settings.tls.as_ref().map(Tls::load).transpose()?;
+        self.context.broker.replace_users(&settings.users).map_err(anyhow::Error::msg)?;
+        self.context.tls.set(tls);
+        let running = &self.started_with;
+        if (Settings { users: running.users.clone(), tls: running.tls.clone(), ..settings })
+            != *running
+        {
+            tracing::warn!("settings other than users and tls have changed, and take a restart");
+        }
+        Ok(())
+    }
+
+    /// Closes every connection, saves the images and syncs the journal.
+    pub async fn shutdown(self) -> Result<(), Error> {
+        self.stop_tasks();
+        self.context.tasks.wait().await;
+        let node = self.node.clone();
+        let closed = spawn_blocking(move || {
+            let saved = node.save();
+            for vpn in node.broker.vpns() {
+                vpn.close();
+                vpn.publish_events(clock::now());
+            }
+            saved
+        });
+        closed.await.unwrap_or_else(|error| Err(error.into())).map_err(Error)
+    }
+
+    fn stop_tasks(&self) {
+        self.context.broker.close_connections();
+        self.context.stop.cancel();
+        self.context.tasks.close();
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stop_tasks();
+    }
+}
+
+async fn bind(name: &str, address: Option<&str>) -> anyhow::Result<Option<TcpListener>> {
+    let Some(address) = address else { return Ok(None) };
+    let listener = socket::bind(address).await;
+    Ok(Some(listener.with_context(|| format!("listen.{name}: cannot listen on {address}"))?))
+}
+
+/// The default VPN's files lie at the top of the data directory.
+fn folder_of(data_dir: &Path, vpn: &str) -> PathBuf {
+    if vpn == DEFAULT_VPN { data_dir.to_owned() } else { data_dir.join("vpn").join(vpn) }
+}
+
+impl Node {
+    fn open(settings: &Settings, plugins: &Plugins) -> anyhow::Result<Self> {
+        let (lock, resources) = (lock::lock(&settings.data_dir)?, Resources::new(settings));
+        let spill = settings.data_dir.join("spill");
+        let files =
+            Folder::emptied(spill.clone()).with_context(|| format!("cannot clear {spill:?}"))?;
+        let (mut vpns, mut saved) = (Vec::new(), Vec::new());
+        for (name, vpn) in &settings.vpns {
+            let folder = folder_of(&settings.data_dir, name);
+            lock::create_private_dir(&folder).with_context(|| format!("cannot make {folder:?}"))?;
+            let caches = caches::build(vpn, plugins, &resources.pools)?;
+            let vpn = Vpn::open(name, vpn, caches, &folder.join("journal"), resources.clone())?;
+            saved.push(SavedImages::load(vpn.clone(), folder.join("images"))?);
+            vpns.push(vpn);
+        }
+        let (spiller, store) =
+            (resources.spiller.clone(), SpillStore::new(Box::new(files), resources.disk.clone()));
+        std::thread::Builder::new().name("spill".into()).spawn(move || spiller.run(store))?;
+        Ok(Self {
+            broker: Arc::new(Broker::new(resources, vpns, &settings.users)),
+            saved,
+            _lock: lock,
+        })
+    }
+
+    /// Tries every VPN, and returns the last failure.
+    fn save(&self) -> anyhow::Result<()> {
+        self.saved.iter().map(SavedImages::save).fold(Ok(()), |result, next| next.and(result))
+    }
+
+    async fn save_every(self: Arc<Self>, interval: std::time::Duration) {
+        loop {
+            tokio::time::sleep(interval).await;
+            let node = self.clone();
+            if let Ok(Err(error)) = spawn_blocking(move || node.save()).await {
+                self.broker
+                    .monitor()
+                    .raise("disk", || serde_json::json!({"error": format!("{error:#}")}));
+            }
+        }
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.broker.resources.spiller.stop();
+    }
+}

@@ -1,5 +1,6 @@
 //! The commands.
 
+mod admin;
 mod bench;
 mod client;
 mod demo;
@@ -36,6 +37,12 @@ enum Command {
     Get(get::Get),
     /// Publish a recorded feed
     Replay(replay::Replay),
+    /// Print a running broker's totals, caches, sessions and pools
+    Stats(admin::stats::Stats),
+    /// List, delete, back up and restore cached images
+    Cache(admin::cache::Cache),
+    /// List and delete durable subscriptions
+    Durable(admin::durable::Durable),
     /// Check the settings, and print each one in force with its source
     Config(show_config::ShowConfig),
     /// Hash a password from standard input, for [users.NAME]
@@ -77,6 +84,9 @@ impl Command {
             Self::Sub(command) => as_client(command.run())?,
             Self::Get(command) => return as_client(command.run()),
             Self::Replay(command) => as_client(command.run())?,
+            Self::Stats(command) => as_client(command.run())?,
+            Self::Cache(command) => as_client(command.run())?,
+            Self::Durable(command) => as_client(command.run())?,
             Self::Config(command) => command.run()?,
             Self::Passwd => passwd::run()?,
             Self::Bench(command) => as_client(command.run())?,

@@ -12,6 +12,7 @@ use serde_json::value::RawValue;
 use super::client;
 use crate::market::mplay;
 
+const SHAPE: &str = r#"expected one {"subject":…,"fields":{…}} on each line"#;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// Room in a line for the subject, and for keys that are not published.
 const LINE_SLACK: usize = 64 * 1024;
@@ -107,9 +108,9 @@ fn parse(line: &[u8], max_payload: usize) -> Result<Option<Record>> {
     if text.trim().is_empty() {
         return Ok(None);
     }
-    ensure!(text.trim_start().starts_with('{'), r#"expected {{"subject":…,"fields":{{…}}}}"#);
+    ensure!(text.trim_start().starts_with('{'), "{SHAPE}");
     let line: Line = serde_json::from_str(text.trim_end())
-        .map_err(|error| anyhow!(error.to_string().replace("at line 1 column", "at column")))?;
+        .map_err(|error| anyhow!("{}; {SHAPE}", error.to_string().replace("line 1 ", "")))?;
     if line.event.is_some() && line.fields.is_none() {
         return Ok(None);
     }

@@ -22,6 +22,15 @@ impl Output {
     pub fn is_json(self) -> bool {
         self.json || !(self.text || io::stdout().is_terminal())
     }
+
+    /// Prints `value` for a program, or else the text, which must be printable already.
+    pub fn print(
+        self,
+        value: &impl serde::Serialize,
+        for_people: impl FnOnce() -> String,
+    ) -> anyhow::Result<()> {
+        Ok(if self.is_json() { json_line(&serde_json::json!(value)) } else { line(for_people()) }?)
+    }
 }
 
 /// Escapes control characters and those that reorder text. The escapes are JSON's, so compact

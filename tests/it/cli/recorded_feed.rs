@@ -1,0 +1,167 @@
+//! Thirty seconds of two exchanges, against OpenMAMDA's final state and Kraken's own checksums.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{Read, Write};
+use std::path::PathBuf;
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+
+use super::json_lines;
+use crate::support::{Broker, Client, shared_data};
+
+const CACHE: &str = "[cache.feed]
+subjects = ['KRAKEN.>', 'KRAKEN_BOOK.>', 'COINBASE.>', 'COINBASE_BOOK.>']";
+
+fn data(end: &str) -> Option<PathBuf> {
+    shared_data(&format!("kraken-coinbase.{end}"))
+}
+
+/// `7` and `7.0` are one number.
+fn floats(value: &Value) -> Value {
+    match value {
+        Value::Number(number) => json!(number.as_f64()),
+        Value::Array(items) => items.iter().map(floats).collect(),
+        Value::Object(map) => map.iter().map(|(key, item)| (key.clone(), floats(item))).collect(),
+        other => other.clone(),
+    }
+}
+
+fn levels(message: &Value) -> &[Value] {
+    message["wPriceLevels"].as_array().map_or(&[], Vec::as_slice)
+}
+
+#[test]
+fn replay_leaves_the_cache_as_openmamda_would() {
+    let (Some(feed), Some(expected)) = (data("feed.jsonl.gz"), data("expected.json")) else {
+        return;
+    };
+    let expected: Value = serde_json::from_slice(&std::fs::read(expected).unwrap()).unwrap();
+    let broker = Broker::start(CACHE);
+    broker.run(&["replay", feed.to_str().unwrap()]).success();
+    // Its success also says that none is suspect.
+    let cached = json_lines(&broker.run(&["get", ">"]).success());
+    assert_eq!(cached.len(), 40);
+    for image in cached {
+        let (subject, fields) = (image["subject"].as_str().unwrap(), &image["fields"]);
+        if let Some(book) = expected["books"].get(subject) {
+            for (name, side) in [("bids", "B"), ("asks", "A")] {
+                let served = levels(fields).iter().filter(|level| level["wPlSide"] == side);
+                let served = served.map(|level| {
+                    let (price, size) = (&level["wPlPrice"], &level["wPlSize"]);
+                    let count = &level["wPlNumEntries"];
+                    json!({"price": price, "size": size, "num_entries": count, "entries": []})
+                });
+                assert_eq!(floats(&served.collect()), floats(&book[name]), "{subject} {name}");
+            }
+        } else {
+            let mut wanted = expected["images"][subject].clone();
+            wanted["MdMsgType"] = "INITIAL".into();
+            assert_eq!(floats(fields), floats(&wanted), "{subject}");
+        }
+    }
+}
+
+/// A subscriber's own book: sizes by side and by the bits of the price, which is positive.
+#[derive(Default)]
+struct Book {
+    asks: BTreeMap<u64, f64>,
+    bids: BTreeMap<u64, f64>,
+    number: u64,
+}
+
+impl Book {
+    fn apply(&mut self, message: &Value) {
+        let number = message["MdSeqNum"].as_u64().unwrap();
+        match message["MdMsgType"] == "BOOK_UPDATE" {
+            true => assert_eq!(number, self.number + 1, "a gap or a repeat"),
+            false => *self = Self::default(),
+        }
+        self.number = number;
+        for level in levels(message) {
+            let side = if level["wPlSide"] == "A" { &mut self.asks } else { &mut self.bids };
+            let price = level["wPlPrice"].as_f64().unwrap().to_bits();
+            match level["wPlAction"] == "D" {
+                true => side.remove(&price),
+                false => side.insert(price, level["wPlSize"].as_f64().unwrap()),
+            };
+        }
+    }
+
+    fn checksum(&self, recorded: &Value) -> u32 {
+        let digits = |number: f64, decimals: &str| {
+            let decimals = recorded[decimals].as_u64().unwrap() as usize;
+            format!("{number:.decimals$}").replace('.', "").trim_start_matches('0').to_owned()
+        };
+        let best = self.asks.iter().take(10).chain(self.bids.iter().rev().take(10));
+        let text = best.map(|(&price, &size)| {
+            digits(f64::from_bits(price), "price_decimals") + &digits(size, "size_decimals")
+        });
+        crc32fast::hash(text.collect::<String>().as_bytes())
+    }
+}
+
+/// Kraken's checksums by subject and sequence number.
+type Checksums = HashMap<(String, u64), Value>;
+
+/// Follows the books until each has its last number, and returns how many checksums it met.
+fn follow(joiner: &mut Client, checksums: &Checksums, last: &HashMap<String, u64>) -> usize {
+    let (mut books, mut met) = (HashMap::<String, Book>::new(), 0);
+    while last.iter().any(|(subject, &end)| books.get(subject).is_none_or(|book| book.number < end))
+    {
+        let message = joiner.message();
+        if let Some(event) = message.event() {
+            assert!(event == "start" || event == "end-of-images", "{message:?}");
+            continue;
+        }
+        let book = books.entry(message.subject.clone()).or_default();
+        book.apply(&message.json());
+        if let Some(recorded) = checksums.get(&(message.subject, book.number)) {
+            assert_eq!(book.checksum(recorded), recorded["crc32"], "{recorded}");
+            met += 1;
+        }
+    }
+    met
+}
+
+#[test]
+fn subscribers_that_join_mid_feed_meet_krakens_checksums() {
+    let (Some(feed), Some(recorded)) = (data("feed.jsonl.gz"), data("checksums.jsonl")) else {
+        return;
+    };
+    let mut text = String::new();
+    let file = std::fs::File::open(feed).unwrap();
+    flate2::read::GzDecoder::new(file).read_to_string(&mut text).unwrap();
+    let lines: Vec<_> = text.lines().collect();
+    let recorded = json_lines(&std::fs::read_to_string(recorded).unwrap());
+    let line_of = |checksum: &Value| checksum["line"].as_u64().unwrap();
+    let key = |checksum: &Value| {
+        let line: Value = serde_json::from_str(lines[line_of(checksum) as usize - 1]).unwrap();
+        (line["subject"].as_str().unwrap().to_owned(), line["fields"]["MdSeqNum"].as_u64().unwrap())
+    };
+    let checksums: Checksums = recorded.iter().map(|one| (key(one), one.clone())).collect();
+    let last_numbers = recorded.iter().map(key).collect();
+
+    let broker = Broker::start(CACHE);
+    let mut replay = broker.command(&["replay", "-"]).stdin(Stdio::piped()).spawn().unwrap();
+    let mut input = replay.stdin.take().unwrap();
+    let mut joiners = Vec::new();
+    // Each joins while the lines before its own are still on their way.
+    for (index, line) in lines.iter().enumerate() {
+        if index > 10_000 && index % 700 == 0 {
+            let mut joiner = broker.client();
+            joiner.subscribe("$SUB.image.KRAKEN_BOOK.>");
+            joiners.push((index as u64, joiner));
+        }
+        writeln!(input, "{line}").unwrap();
+    }
+    drop(input);
+    assert!(replay.wait().unwrap().success());
+
+    assert_eq!(joiners.len(), 6);
+    for (joined, mut joiner) in joiners {
+        let met = follow(&mut joiner, &checksums, &last_numbers);
+        let due = recorded.iter().map(line_of).filter(|&line| line > joined).count();
+        assert!(due > 0 && met >= due, "met {met} of {due} after line {joined}");
+    }
+}

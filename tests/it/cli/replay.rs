@@ -1,0 +1,96 @@
+//! `replay`.
+
+use std::io::Write;
+
+use flate2::{Compression, write::GzEncoder};
+
+use super::{assert_says, feed_user};
+use crate::support::{Broker, Finished, Process, repository};
+
+fn feed(lines: usize) -> String {
+    (0..lines)
+        .map(|n| format!("{{\"subject\":\"x.{n}\",\"fields\":{{ \"n\":{n}.50 }}}}\n"))
+        .collect()
+}
+
+fn gzip(text: &str) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn replay(broker: &Broker, name: &str, content: &[u8], flags: &[&str]) -> Finished {
+    let path = broker.dir().join(name);
+    std::fs::write(&path, content).unwrap();
+    broker.run(&[&["replay", path.to_str().unwrap()], flags].concat())
+}
+
+#[test]
+fn the_broker_has_every_byte_when_it_exits() {
+    let broker = Broker::start("");
+    let mut listener = broker.client();
+    listener.subscribe(">");
+    for content in [feed(5000).into_bytes(), gzip(&feed(5000))] {
+        replay(&broker, "feed", &content, &[]).success();
+        let heard = listener.drain();
+        assert_eq!(heard.len(), 5000);
+        for (n, message) in heard.iter().enumerate() {
+            assert_eq!(message.subject, format!("x.{n}"));
+            assert_eq!(message.text(), format!("{{ \"n\":{n}.50 }}"));
+        }
+    }
+}
+
+#[test]
+fn a_bad_line_stops_it_after_the_good_ones() {
+    let broker = Broker::start("");
+    let mut listener = broker.client();
+    listener.subscribe(">");
+    let error =
+        replay(&broker, "bad.jsonl", (feed(2) + "oops\n" + &feed(1)).as_bytes(), &[]).failure();
+    assert_says(&error, "stopped after 2 messages");
+    assert_says(&error, "bad.jsonl: line 3: expected");
+    assert_eq!(listener.drain().len(), 2);
+}
+
+#[test]
+fn a_cut_archive_and_an_absent_file_are_errors() {
+    let broker = Broker::start("");
+    let whole = gzip(&feed(100));
+    assert_says(&replay(&broker, "cut.gz", &whole[..whole.len() - 4], &[]).failure(), "cut.gz");
+    assert_says(&broker.run(&["replay", "absent.jsonl"]).failure(), "absent.jsonl");
+}
+
+#[test]
+fn a_refused_last_line_is_an_error() {
+    let broker = Broker::start(&feed_user("publish = ['x.>']"));
+    let content = feed(100) + r#"{"subject":"y","fields":{}}"#;
+    let login = ["--user", "feed", "--password", "sesame"];
+    assert_says(&replay(&broker, "feed", content.as_bytes(), &login).failure(), r#"to "y""#);
+}
+
+#[test]
+fn a_rate_holds_it_back_and_a_lost_broker_is_an_error() {
+    let mut broker = Broker::start("");
+    let mut listener = broker.client();
+    listener.subscribe(">");
+    let mut command = broker.command(&["replay", "-", "--rate", "10"]);
+    let mut slow = Process::spawn_with_input(&mut command, feed(2000).as_bytes());
+    assert_eq!([listener.message().subject, listener.message().subject], ["x.0", "x.1"]);
+    assert!(listener.drain().len() < 1000);
+    broker.kill();
+    assert_says(&slow.finish().failure(), "lost the connection");
+}
+
+#[test]
+fn a_capture_fills_the_cache() {
+    let broker = Broker::start("[cache.test]\nsubjects = ['TEST.>']");
+    let capture = std::fs::read(repository("tests/cases/openmama/sample.mplay")).unwrap();
+    let mut listener = broker.client();
+    listener.subscribe("TEST.>");
+    replay(&broker, "SAMPLE.MPLAY", &capture, &[]).success();
+    assert_eq!(listener.drain().len(), 300);
+    assert_eq!(broker.run(&["get", "TEST.>"]).stdout.lines().count(), 3);
+    let error = replay(&broker, "cut.mplay", &capture[..capture.len() - 1], &[]).failure();
+    assert_says(&error, "record 300");
+}

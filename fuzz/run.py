@@ -29,7 +29,9 @@ def cases(name: str) -> list[Any]:
 def seeds() -> dict[str, list[bytes]]:
     """Good inputs to start from, by target."""
     messages = [json.dumps(case["messages"][-1]).encode() for case in cases("book-cases")[:60]]
+    backup = read("tests/fixtures/data/0.1.0/images")
     return {
+        "backup": [backup],
         "binary": [bytes.fromhex(case["hex"]) for case in cases("openmama/payloads")],
         "config": [
             b"[flow]\nPublishWait = 50\n[limits]\nmax_payload = '2MiB'\n"
@@ -38,9 +40,17 @@ def seeds() -> dict[str, list[bytes]]:
             b"GLOBAL_DBQUANTA_SIZE_0 100\nCACHE_LOG_LEVEL WARN\n",
         ],
         "dictionary": [read("src/market/standard.dict")[:300]],
+        "headers": [b"NATS/1.0 503\r\nDelivery-Mode: persistent\r\nPayload-Version: 1\r\n\r\n"],
+        # The records alone, without the file's header, their block's header and the end block.
+        "image": [backup[21:-9]],
         "journal": [b"\xff" + bytes(12) + b"\1" + bytes(15) + b"\1" + bytes(19) + b"body\xff"],
         "json": [*messages, rb'{"a":[1,-2.5e3,null,true,{"b":"\u00e9\n"}]}'],
         "mplay": [read("tests/cases/openmama/sample.mplay")[:2000]],
+        "nats": [b"PUB a.b 2\r\nhi\r\n", b"HPUB a r 2 3\r\nabc\r\n", b"SUB a q 1\r\nUNSUB 1 2\r\n"],
+        "options": [
+            b"image,conflate,interval=1s,format=omnm.a.>",
+            b"durable=d,ack=each,window=9.*",
+        ],
         "recording": [b'{"subject":"md.A","fields":{"wBidPrice":1.5}}\r\n\n'],
     }
 
@@ -57,7 +67,7 @@ def run(target: str, seconds: int) -> bool:
     done = subprocess.run([program, corpus, *flags], capture_output=True, check=False)
     log = done.stderr.decode(errors="replace")
     summary = re.search(r"Done \d+ runs in \d+ second", log)
-    print(f"{target}: {summary[0] + 's' if summary else log[-3000:]}", flush=True)
+    sys.stdout.write(f"{target}: {summary[0] + 's' if summary else log[-3000:]}\n")
     return done.returncode == 0
 
 

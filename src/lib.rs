@@ -40,6 +40,9 @@ mod cache;
 mod cli;
 mod clock;
 mod config;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzz;
 mod listen;
 mod market;
 mod server;

@@ -144,6 +144,10 @@ impl Users {
         old.values().for_each(|account| account.revoked.store(true, Relaxed));
     }
 
+    pub fn account(&self, name: &str) -> Option<Arc<Account>> {
+        self.accounts.lock().get(name).cloned()
+    }
+
     pub fn required(&self) -> bool {
         !self.accounts.lock().contains_key("")
     }

@@ -5,10 +5,12 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak, mpsc};
 
+use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use serde_json::json;
 use smallvec::SmallVec;
 
+use super::access::Users;
 use super::batch::Batch;
 use super::headers::Instructions;
 use super::options::Event;
@@ -26,6 +28,8 @@ const HOLD_FROM_BYTES: usize = 6 << 20;
 pub struct Durable {
     id: DurableId,
     owner: String,
+    /// The owner's, as last known. Nothing is kept for it that it may not hear.
+    account: ArcSwapOption<Account>,
     pattern: String,
     subscriber: Mutex<Weak<Session>>,
 }
@@ -33,7 +37,7 @@ pub struct Durable {
 /// Who is waiting for a sync.
 pub enum Confirmation {
     Publisher { reply: ReplyPath, durables: usize, turned_away: bool },
-    Caller(mpsc::Sender<()>),
+    Caller(mpsc::Sender<Result<(), AppendError>>),
 }
 
 pub struct Durables {
@@ -47,7 +51,7 @@ fn confirm(results: Vec<(Confirmation, Result<(), AppendError>)>, shared: &Share
     let mut touched = Touched::by(0, true);
     for (confirmation, result) in results {
         match (confirmation, result) {
-            (Confirmation::Caller(done), _) => _ = done.send(()),
+            (Confirmation::Caller(done), result) => _ = done.send(result),
             (Confirmation::Publisher { reply, .. }, Err(error)) => {
                 refuse(&reply, &error, shared, &mut touched)
             }
@@ -105,7 +109,8 @@ impl Durables {
         pattern: String,
         routes: &mut Routes,
     ) -> Arc<Durable> {
-        let durable = Arc::new(Durable { id, owner, pattern, subscriber: Mutex::default() });
+        let (account, subscriber) = Default::default();
+        let durable = Arc::new(Durable { id, owner, account, pattern, subscriber });
         routes.durables.entry(durable.pattern.as_bytes()).push(durable.clone());
         self.by_name.lock().insert(name, durable.clone());
         durable
@@ -120,6 +125,15 @@ impl Durables {
     ) -> Result<(), AppendError> {
         self.last_position.fetch_max(self.journal.append(ids, body, now, to)?, Relaxed);
         Ok(())
+    }
+
+    /// Finds each durable's owner among the users, at the start and after a reload.
+    pub fn find_owners(&self, users: &Users) {
+        for durable in self.by_name.lock().values() {
+            if let Some(account) = users.account(&durable.owner) {
+                durable.account.store(Some(account));
+            }
+        }
     }
 
     pub fn is_behind(&self) -> bool {
@@ -158,7 +172,9 @@ impl Durables {
                     CreateError::TooMany => Refusal::Limit("durables"),
                     _ => Refusal::BadRequest(error.to_string()),
                 })?;
-                self.register(id, name.into(), user.clone(), pattern.into(), routes)
+                let durable = self.register(id, name.into(), user.clone(), pattern.into(), routes);
+                durable.account.store(Some(session.owner.account.clone()));
+                durable
             }
         };
         let subscriber = Arc::downgrade(session);
@@ -171,6 +187,10 @@ impl Durables {
 }
 
 impl Durable {
+    fn keeps(&self, subject: &[u8]) -> bool {
+        self.account.load().as_ref().is_none_or(|owner| owner.rights.load().may_hear(subject))
+    }
+
     /// One that was made while there were no users is any admin's, and with no users all are anyone's.
     fn belongs_to(&self, account: &Account) -> bool {
         self.owner == account.name
@@ -199,19 +219,30 @@ impl Vpn {
             self.durables.journal.delete(durable.id);
             _ = self.durables.append(&[], &[], 0, Confirmation::Caller(done));
         }
-        _ = synced.recv();
-        Ok(())
+        synced.recv().unwrap_or(Err(AppendError::Closed)).map_err(|error| {
+            Refusal::BadRequest(format!(
+                "the durable is deleted, but may return after a restart: {error}"
+            ))
+        })
     }
 }
 
 impl Batch<'_> {
+    /// The publisher of a persistent message waits for an answer, also when it is refused.
+    pub(super) fn answer_if_persistent(&mut self, message: Message<'_>, refusal: &Refusal) {
+        if Instructions::read(message.headers, true).is_ok_and(|asked| asked.persistent) {
+            let reply = self.reply_path(message.reply);
+            reply.send_error(refusal.code(), &refusal.to_string(), &mut self.outlet.touched);
+        }
+    }
+
     /// The reply subject is the broker's to answer, so subscribers do not see it.
     pub(super) fn publish_persistent(&mut self, message: Message<'_>, instructions: Instructions) {
         let (reply, message) = (self.reply_path(message.reply), Message { reply: &[], ..message });
         let turned_away = !self.pass_on(message, instructions);
         let (vpn, mut ids) = (self.outlet.vpn, SmallVec::<[DurableId; 8]>::new());
         self.outlet.routes.durables.matches(message.subject, &mut |durables| {
-            ids.extend(durables.iter().map(|durable| durable.id));
+            ids.extend(durables.iter().filter(|d| d.keeps(message.subject)).map(|d| d.id));
         });
         let body = &mut self.scratch.spare;
         body.clear();

@@ -37,6 +37,10 @@ impl Acks {
         self.end_by_start.range(..=from).next_back().map_or(from, |(_, &end)| end.max(from))
     }
 
+    pub fn runs(&self) -> usize {
+        self.end_by_start.len()
+    }
+
     pub fn contains(&self, number: u64) -> bool {
         self.next_missing(number) != number
     }

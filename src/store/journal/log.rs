@@ -50,7 +50,7 @@ impl Segment {
         for (durable, number) in record.addresses() {
             let empty = Share { numbers: number..number, count: 0, bytes: 0 };
             let share = self.shares.entry(durable).or_insert(empty);
-            share.numbers.end = number.saturating_add(1);
+            share.numbers.end = share.numbers.end.max(number.saturating_add(1));
             share.count += 1;
             share.bytes += record.size().div_ceil(record.addresses().len()) as u64;
         }

@@ -8,6 +8,8 @@ use super::feed::{Ahead, Feed, InFlight, Wake};
 use super::state::{Durable, SEND_ALLOWANCE, Shared, State};
 use super::{DurableId, Position};
 
+const MAX_RUNS_PASSED_OVER: usize = 65_536;
+
 #[derive(Debug, PartialEq)]
 pub enum Next {
     Message {
@@ -82,6 +84,18 @@ impl Reader {
             self.shared.work.notify_one();
         }
         next
+    }
+
+    /// Leaves a message that this reader gave out for a later reader. Each stretch of those costs
+    /// memory, so past [`MAX_RUNS_PASSED_OVER`] of them the message is dropped instead.
+    pub fn pass_over(&self, position: Position) {
+        if let Some(Durable { entry, feed: Some(feed), .. }) =
+            self.durable(&mut self.shared.state.lock())
+            && entry.acks.runs() < MAX_RUNS_PASSED_OVER
+        {
+            feed.in_flight.remove(&position);
+        }
+        self.acknowledge(position);
     }
 
     /// Acknowledges one message that this reader gave out. Any other position is ignored.

@@ -1,0 +1,282 @@
+//! `/api/v1` and `/healthz`, with their OpenAPI description.
+
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, Path, Query, State};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::response::{AppendHeaders, IntoResponse, Response};
+use axum::routing::{delete, get, post};
+use axum::{Extension, Json, Router};
+use serde::{Deserialize, Serialize};
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::{IntoParams, OpenApi, ToSchema};
+
+use super::Site;
+use super::error::ApiError;
+use super::page::{Page, Paging, checked_limit};
+use crate::broker::admin::Admin;
+use crate::broker::report::{
+    DurableReport, EventReport, Health, ImageReport, ImageSearch, InstanceReport, PoolsReport,
+    SessionReport, Stats,
+};
+use crate::broker::{Account, Refusal};
+use crate::market::Encoding;
+
+type Answer<T> = Result<Json<T>, ApiError>;
+
+pub fn routes() -> Router<Arc<Site>> {
+    let routes = Router::new()
+        .route("/openapi.json", get(|| async { Json(description()) }))
+        .route("/stats", get(stats))
+        .route("/user", get(user))
+        .route("/sessions", get(sessions))
+        .route("/sessions/{id}", delete(close_session))
+        .route("/images", get(images))
+        .route("/images/{*subject}", get(image).delete(delete_images))
+        .route("/recaps/{*subject}", post(recap))
+        .route("/durables", get(durables))
+        .route("/durables/{*name}", delete(delete_durable))
+        .route("/instances", get(instances))
+        .route("/events", get(events))
+        .route("/pools", get(pools));
+    Router::new().nest("/api/v1", routes)
+}
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Tickwell", description = "Each answer covers the caller's VPN and rights."),
+    paths(
+        health, stats, user, sessions, close_session, images, image, delete_images, recap, durables,
+        delete_durable, instances, events, pools
+    ),
+    components(schemas(ApiError)),
+    security((), ("basic" = []))
+)]
+struct Description;
+
+/// The derived description, with what all operations share.
+fn description() -> utoipa::openapi::OpenApi {
+    use utoipa::openapi::{Content, Ref, ResponseBuilder};
+    let mut description = Description::openapi();
+    description.info.license = None;
+    let basic = SecurityScheme::Http(Http::new(HttpAuthScheme::Basic));
+    description.components.get_or_insert_default().add_security_scheme("basic", basic);
+    let error = Content::new(Some(Ref::from_schema_name("ApiError")));
+    let refusal = ResponseBuilder::new().description("Refused").content("application/json", error);
+    let refusal = refusal.build();
+    for path in description.paths.paths.values_mut() {
+        for operation in [&mut path.get, &mut path.post, &mut path.delete].into_iter().flatten() {
+            operation.responses.responses.insert("default".into(), refusal.clone().into());
+        }
+    }
+    description
+}
+
+/// Whoever the gate let in.
+pub struct Caller {
+    pub site: Arc<Site>,
+    pub account: Arc<Account>,
+}
+
+impl FromRequestParts<Arc<Site>> for Caller {
+    type Rejection = axum::extract::rejection::ExtensionRejection;
+
+    async fn from_request_parts(
+        parts: &mut Parts,
+        site: &Arc<Site>,
+    ) -> Result<Self, Self::Rejection> {
+        let Extension(account) = Extension::from_request_parts(parts, site).await?;
+        Ok(Self { site: site.clone(), account })
+    }
+}
+
+impl Caller {
+    fn admin(&self) -> Admin {
+        Admin::new(self.site.context.broker.vpn_of(&self.account).clone(), self.account.clone())
+    }
+
+    /// Runs `work` off the routing threads.
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Admin) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let turn = self.site.reports.clone().acquire_owned().await.map_err(ApiError::internal)?;
+        let admin = self.admin();
+        let done = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            work(admin)
+        });
+        Ok(done.await.map_err(ApiError::internal)??)
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct Status {
+    status: Health,
+}
+
+/// Whether every VPN's caches answer. It takes no login.
+#[utoipa::path(get, path = "/healthz", security(()), responses(
+    (status = 200, body = Status, description = "Serving"),
+    (status = 503, body = Status, description = "Copying from a peer, or stopped on a loss"),
+))]
+pub async fn health(State(site): State<Arc<Site>>) -> impl IntoResponse {
+    let mut healths = site.context.broker.vpns().map(|vpn| vpn.health());
+    match healths.find(|&health| health != Health::Serving) {
+        Some(status) => (StatusCode::SERVICE_UNAVAILABLE, Json(Status { status })),
+        None => (StatusCode::OK, Json(Status { status: Health::Serving })),
+    }
+}
+
+/// Totals and counters.
+#[utoipa::path(get, path = "/api/v1/stats", responses((status = 200, body = Stats)))]
+async fn stats(caller: Caller) -> Answer<Stats> {
+    caller.ask(|admin| Ok(admin.stats())).await.map(Json)
+}
+
+#[derive(Serialize, ToSchema)]
+struct UserReport {
+    /// Empty when there are no users.
+    name: String,
+    admin: bool,
+}
+
+/// The caller.
+#[utoipa::path(get, path = "/api/v1/user", responses((status = 200, body = UserReport)))]
+async fn user(caller: Caller) -> Json<UserReport> {
+    Json(UserReport { name: caller.account.name.clone(), admin: caller.admin().is_admin() })
+}
+
+/// The sessions, slowest first. A user who is no admin sees only its own.
+#[utoipa::path(get, path = "/api/v1/sessions", params(Paging),
+    responses((status = 200, body = Page<SessionReport>)))]
+async fn sessions(caller: Caller, Query(paging): Query<Paging>) -> Answer<Page<SessionReport>> {
+    paging.cut(caller.ask(|admin| Ok(admin.sessions())).await?).map(Json)
+}
+
+/// Closes the connection that a session belongs to. For admins.
+#[utoipa::path(delete, path = "/api/v1/sessions/{id}", params(("id" = u64, Path)),
+    responses((status = 204, description = "Closed")))]
+async fn close_session(caller: Caller, Path(id): Path<u64>) -> Result<StatusCode, ApiError> {
+    caller.ask(move |admin| admin.close_session(id)).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct Search {
+    /// A subject pattern, such as `md.*.USD`.
+    pattern: Option<String>,
+    /// Text that the subject contains, in either case.
+    contains: Option<String>,
+    /// Only the suspect ones.
+    suspect: Option<bool>,
+    /// The `next` of the page before.
+    after: Option<String>,
+    /// Items on a page: 100 by default, at most 10,000.
+    limit: Option<usize>,
+}
+
+/// The cached subjects, in order.
+#[utoipa::path(get, path = "/api/v1/images", params(Search),
+    responses((status = 200, body = Page<ImageReport>)))]
+async fn images(caller: Caller, Query(search): Query<Search>) -> Answer<Page<ImageReport>> {
+    let Search { pattern, contains, suspect, after, limit } = search;
+    let (suspect, limit) = (suspect.unwrap_or(false), Some(checked_limit(limit)?));
+    let search = ImageSearch { pattern, contains, suspect, after, limit };
+    let found = caller.ask(move |admin| admin.images(&search)).await?;
+    Ok(Json(Page { items: found.images, total: found.total, next: found.next }))
+}
+
+/// One subject's image as JSON, marked as a reply to `$GET` is.
+#[utoipa::path(get, path = "/api/v1/images/{subject}", params(("subject" = String, Path)),
+    responses((status = 200, body = Object, description = "The image's fields", headers(
+        ("Tickwell-Cache" = String, description = "`ok` or `suspect`"),
+        ("Tickwell-Reason" = String, description = "Why it is suspect"),
+    ))))]
+async fn image(caller: Caller, Path(subject): Path<String>) -> Result<Response, ApiError> {
+    let found = caller.ask(move |admin| match admin.image(&subject, Some(Encoding::Json)) {
+        Err(Refusal::NotFound(_)) => Ok(None),
+        other => other.map(Some),
+    });
+    let Some((report, payload)) = found.await? else {
+        let error =
+            ApiError::new(StatusCode::NOT_FOUND, "no-data", "the cache holds no such image");
+        return Ok(([("tickwell-cache", "no-data")], error).into_response());
+    };
+    // The `raw` plug-in keeps any bytes.
+    let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(&payload).is_ok();
+    let kind = if is_json { "application/json" } else { "application/octet-stream" };
+    let mark = if report.suspect.is_some() { "suspect" } else { "ok" };
+    let reason = AppendHeaders(report.suspect.map(|reason| ("tickwell-reason", reason)));
+    Ok(([(header::CONTENT_TYPE.as_str(), kind), ("tickwell-cache", mark)], reason, payload)
+        .into_response())
+}
+
+#[derive(Serialize, ToSchema)]
+struct Deleted {
+    deleted: u64,
+}
+
+/// Removes the image of a subject, or those of a pattern, as a DELETE would. For admins.
+#[utoipa::path(delete, path = "/api/v1/images/{subject}", params(("subject" = String, Path)),
+    responses((status = 200, body = Deleted)))]
+async fn delete_images(caller: Caller, Path(pattern): Path<String>) -> Answer<Deleted> {
+    match caller.ask(move |admin| admin.delete_images(&pattern)).await? {
+        0 => Err(Refusal::NotFound("image").into()),
+        deleted => Ok(Json(Deleted { deleted })),
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct RecapAsked {
+    /// Whether any publisher listens for the request.
+    heard: bool,
+}
+
+/// Asks a subject's publisher for a recap. For admins.
+#[utoipa::path(post, path = "/api/v1/recaps/{subject}", params(("subject" = String, Path)),
+    responses((status = 200, body = RecapAsked)))]
+async fn recap(caller: Caller, Path(subject): Path<String>) -> Answer<RecapAsked> {
+    caller.ask(move |admin| admin.recap(&subject)).await.map(|heard| Json(RecapAsked { heard }))
+}
+
+/// The durable subscriptions. A user who is no admin sees only its own.
+#[utoipa::path(get, path = "/api/v1/durables", params(Paging),
+    responses((status = 200, body = Page<DurableReport>)))]
+async fn durables(caller: Caller, Query(paging): Query<Paging>) -> Answer<Page<DurableReport>> {
+    paging.cut(caller.ask(|admin| Ok(admin.durables())).await?).map(Json)
+}
+
+/// Removes a durable subscription with its backlog. For admins.
+#[utoipa::path(delete, path = "/api/v1/durables/{name}", params(("name" = String, Path)),
+    responses((status = 204, description = "Removed")))]
+async fn delete_durable(caller: Caller, Path(name): Path<String>) -> Result<StatusCode, ApiError> {
+    // Its owner may remove it with the command, but every change over HTTP takes an admin.
+    let removal =
+        move |admin: Admin| admin.require_admin().and_then(|()| admin.delete_durable(&name));
+    caller.ask(removal).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// The cache instances of this node and of its peers on the bus.
+#[utoipa::path(get, path = "/api/v1/instances", params(Paging),
+    responses((status = 200, body = Page<InstanceReport>)))]
+async fn instances(caller: Caller, Query(paging): Query<Paging>) -> Answer<Page<InstanceReport>> {
+    paging.cut(caller.ask(|admin| Ok(admin.instances())).await?).map(Json)
+}
+
+/// The latest events, newest first. For admins.
+#[utoipa::path(get, path = "/api/v1/events", params(Paging),
+    responses((status = 200, body = Page<EventReport>)))]
+async fn events(caller: Caller, Query(paging): Query<Paging>) -> Answer<Page<EventReport>> {
+    let mut events = caller.ask(|admin| admin.events()).await?;
+    events.reverse();
+    paging.cut(events).map(Json)
+}
+
+/// The sizes of the images against the five buffer sizes.
+#[utoipa::path(get, path = "/api/v1/pools", responses((status = 200, body = PoolsReport)))]
+async fn pools(caller: Caller) -> Answer<PoolsReport> {
+    caller.ask(|admin| Ok(admin.pools())).await.map(Json)
+}

@@ -1,0 +1,51 @@
+// Numbers as people read them.
+
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+/** @param {number} number */
+export const count = (number) => Math.round(number).toLocaleString("en");
+
+/** @param {number} number */
+export const short = (number) => compact.format(number);
+
+/**
+ * @param {number} number
+ * @param {string} noun
+ */
+export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+/** @param {number} size */
+export function bytes(size) {
+  const units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
+  const power = Math.min(Math.floor(Math.log2(Math.max(size, 1)) / 10), units.length - 1);
+  const scaled = size / 1024 ** power;
+  return `${Number(scaled.toFixed(scaled < 10 ? 2 : scaled < 100 ? 1 : 0))} ${units[power]}`;
+}
+
+/** @param {number} millis */
+export function duration(millis) {
+  const seconds = millis / 1000;
+  if (seconds < 1) return `${Math.round(millis)} ms`;
+  if (seconds < 10) return `${seconds.toFixed(1)} s`;
+  if (seconds < 120) return `${Math.floor(seconds)} s`;
+  if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
+  if (seconds < 172800) return `${Math.floor(seconds / 3600)} h`;
+  return `${Math.floor(seconds / 86400)} days`;
+}
+
+/** @param {number | string} time */
+export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
+
+/**
+ * A formatter with the decimals that the most exact of `numbers` needs, so that a column lines up.
+ * @param {number[]} numbers
+ */
+export function aligned(numbers) {
+  const needed = (/** @type {number} */ number) => {
+    const [mantissa, exponent] = number.toExponential().split("e");
+    return (mantissa.split(".")[1]?.length ?? 0) - Number(exponent);
+  };
+  const digits = Math.min(10, Math.max(0, ...numbers.map(needed)));
+  const options = { minimumFractionDigits: digits, maximumFractionDigits: digits };
+  return new Intl.NumberFormat("en", options).format;
+}

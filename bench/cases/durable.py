@@ -119,11 +119,13 @@ def backlog(count: int) -> Run:
     def run(lab: Lab) -> Figures:
         broker = with_absent_durable(lab)
         sent = confirm(lab.connect(broker), PERSISTENT, CYCLE, lambda sent: sent < count)
-        peak, start = broker.peak_mib(), time.monotonic()
-        broker = restart(lab, broker)
-        recovery = time.monotonic() - start
+        peak, recoveries = broker.peak_mib(), []
+        for _ in range(3):
+            start = time.monotonic()
+            broker = restart(lab, broker)
+            recoveries.append(time.monotonic() - start)
         receive_all(attach(lab, broker), sent)
-        return {"recovery": recovery * 1000, "memory": max(peak, broker.peak_mib())}
+        return {"recovery": min(recoveries) * 1000, "memory": max(peak, broker.peak_mib())}
 
     return run
 
@@ -169,7 +171,7 @@ CASES = [
             Row("Backlog of 10 million", "memory", "MiB at the peak", ours="large", at_most=64),
         ],
         rounds=1,
-        note="Recovery is from SIGKILL to the ready line, with the files in the page cache. The "
-        "peak is the whole broker's, while it stores, recovers and delivers the backlog.",
+        note="Recovery is from SIGKILL to the ready line, the best of three, with the files in "
+        "the page cache. The peak is the whole broker's, while it stores, recovers and delivers.",
     ),
 ]

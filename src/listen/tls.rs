@@ -35,7 +35,11 @@ impl Tls {
         let chain = chain.ok_or_else(|| TlsError::NotPem("cert", files.cert.clone()))?;
         let key = PrivateKeyDer::from_pem_slice(&read("key", &files.key)?);
         let key = key.map_err(|_| TlsError::NotPem("key", files.key.clone()))?;
-        Ok(Arc::new(ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key)?))
+        #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds anywhere")]
+        let provider = rustls::crypto::ring::default_provider();
+        let builder = ServerConfig::builder_with_provider(provider.into());
+        let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
+        Ok(Arc::new(builder.with_single_cert(chain, key)?))
     }
 
     /// Takes effect for new connections.

@@ -1,0 +1,62 @@
+use serde_json::json;
+
+use super::{quality, send};
+use crate::support::{Broker, run, wait_until};
+
+fn broker_with_an_image(toml: &str) -> Broker {
+    let broker = Broker::start(toml);
+    let mut client = broker.client();
+    send(&mut client, "md.X", "INITIAL", 1, json!({"p": 1.5}));
+    client.flush();
+    broker
+}
+
+#[test]
+fn an_image_comes_back_suspect_until_its_next_update() {
+    let mut broker = broker_with_an_image("");
+    broker.stop();
+    broker.restart();
+    let mut client = broker.client();
+    assert_eq!(quality(&mut client, "md.X"), "restart");
+    send(&mut client, "md.X", "QUOTE", 2, json!({}));
+    let image = client.request("$GET.md.X", "").json();
+    assert_eq!(image, json!({"MdMsgType": "INITIAL", "MdSeqNum": 2, "p": 1.5}));
+}
+
+#[test]
+fn a_periodic_save_survives_a_kill() {
+    let mut broker = broker_with_an_image("save_interval = \"50ms\"");
+    wait_until("the images are saved", || broker.data_dir().join("images").exists());
+    broker.kill();
+    broker.restart();
+    assert_eq!(quality(&mut broker.client(), "md.X"), "restart");
+}
+
+#[test]
+fn a_damaged_file_is_set_aside_and_a_newer_one_is_refused() {
+    let mut broker = broker_with_an_image("");
+    broker.stop();
+    let path = broker.data_dir().join("images");
+    let mut bytes = std::fs::read(&path).unwrap();
+    bytes[8] = 2;
+    std::fs::write(&path, &bytes).unwrap();
+    let config = broker
+        .serve_command()
+        .get_args()
+        .map(|arg| arg.to_str().unwrap().to_owned())
+        .collect::<Vec<_>>();
+    let error = run(&config.iter().map(String::as_str).collect::<Vec<_>>()).failure();
+    assert!(error.contains("images") && error.contains("format version 2"), "{error}");
+
+    (bytes[8], bytes[30]) = (1, !bytes[30]);
+    std::fs::write(&path, &bytes).unwrap();
+    broker.restart();
+    broker.wait_for_log("images.damaged-");
+    assert_eq!(quality(&mut broker.client(), "md.X"), "no-data");
+    let files = std::fs::read_dir(broker.data_dir()).unwrap();
+    assert!(
+        files
+            .map(|file| std::fs::read(file.unwrap().path()))
+            .any(|kept| kept.is_ok_and(|kept| kept == bytes))
+    );
+}

@@ -51,6 +51,8 @@ pub(super) struct Outlet<'a> {
     pub routes: &'a Routes,
     pub now: Millis,
     pub touched: Touched,
+    /// Whom images remember as their publisher.
+    pub source: u64,
     /// Subjects whose publishers are to be asked for a recap, and why.
     pub to_ask: Vec<(Box<[u8]>, &'static str)>,
 }
@@ -94,7 +96,14 @@ impl<'a> Batch<'a> {
         let touched =
             peer.map_or(Touched::by(0, true), |peer| Touched::by(peer.id(), peer.hello.is_bus));
         let mut batch = Batch {
-            outlet: Outlet { vpn, routes: &routes, now, touched, to_ask: Vec::new() },
+            outlet: Outlet {
+                vpn,
+                routes: &routes,
+                now,
+                source: touched.connection,
+                touched,
+                to_ask: Vec::new(),
+            },
             peer,
             pause,
             scratch: &mut scratch,

@@ -58,7 +58,7 @@ impl Batch<'_> {
         let (read, decision) = cache.read(subject, message.payload, version, &mut scratch.packed);
         let (mut locked, slot) = cache.lock(subject);
         let encoding = slot.and_then(|slot| locked.image(slot)?.encoding());
-        let source = Source { publisher: outlet.touched.connection, now: outlet.now };
+        let source = Source { publisher: outlet.source, now: outlet.now };
         let outcome = locked.apply(slot, &read, decision, source, &mut scratch.spare);
         let routine = outcome.effect == Effect::Merged && outcome.problem.is_none();
         if !routine || outcome.suspect_before != outcome.suspect_after {
@@ -93,7 +93,12 @@ impl Batch<'_> {
     }
 
     /// Carries out and passes on a change that no message made.
-    fn tell(&mut self, place: Place<'_, '_>, effect: Effect, suspect_before: Option<Reason>) {
+    pub(super) fn tell(
+        &mut self,
+        place: Place<'_, '_>,
+        effect: Effect,
+        suspect_before: Option<Reason>,
+    ) {
         let Place { cache_number, locked, slot } = place;
         let Some(image) = locked.image(slot) else { return };
         let (subject, encoding) = (image.subject().to_vec(), image.encoding());

@@ -45,6 +45,12 @@ counters! {
     ProtocolErrors "protocol_errors" "Connections closed for a malformed frame.",
     Denied "requests_refused" "Publishes and subscriptions refused for their form or their rights.",
     LoginsRefused "logins_refused" "Logins with a wrong user or password.",
+    BusIn "bus_messages_in" "Messages taken from the bus.",
+    BusOut "bus_messages_out" "Messages sent to the bus.",
+    BusUnsent "bus_messages_unsent" "Messages that could not be sent to the bus.",
+    BusRefused "bus_messages_refused" "Malformed or forged messages and copies from the bus.",
+    BusLosses "bus_losses" "Times that a cache instance may have lost messages on the bus.",
+    BusCopied "bus_images_copied" "Images copied from peers.",
 }
 
 #[derive(Clone, Debug)]

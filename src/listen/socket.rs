@@ -53,14 +53,20 @@ impl Context {
         self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(task));
     }
 
-    /// The next connection. Errors are waited out, as descriptors come back when others close.
+    /// The next connection, counted against `max_connections`.
     pub async fn accept(&self, listener: &TcpListener) -> Accepted {
+        let (stream, address) = self.accept_socket(listener).await;
+        Accepted { stream, address, seat: self.broker.take_seat() }
+    }
+
+    /// The next socket. Errors are waited out, as descriptors come back when others close.
+    pub async fn accept_socket(&self, listener: &TcpListener) -> (TcpStream, SocketAddr) {
         loop {
             match listener.accept().await {
                 Ok((stream, address)) => {
                     // A socket that refuses these has closed already, which its first read finds.
                     _ = tune(&stream);
-                    return Accepted { stream, address, seat: self.broker.take_seat() };
+                    return (stream, address);
                 }
                 Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {

@@ -172,13 +172,12 @@ impl Session {
     pub(super) fn settle(self: &Arc<Self>, state: &mut State) {
         let (queue, shared) = (&state.queue, self.shared());
         let allowance = shared.memory.allowance(self.sizes.buffer);
-        let unwritten = match self.flow.store_message_to_disk {
-            true => queue.in_memory.saturating_sub(allowance),
-            false => 0,
-        };
+        let overflows = self.flow.store_message_to_disk && queue.in_memory > allowance;
+        let kept = || allowance.max(queue.read_back_in_front());
+        let unwritten = if overflows { queue.in_memory.saturating_sub(kept()) } else { 0 };
         shared.memory.settle(&mut state.charge, queue.in_memory, unwritten);
-        if unwritten > 0 {
-            self.request_spill(state, shared.memory.must_write());
+        if overflows {
+            self.request_spill(state, unwritten > 0 && shared.memory.must_write());
         }
         if state.spilling || state.slowing {
             self.note_recovery(state);

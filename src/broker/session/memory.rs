@@ -24,6 +24,12 @@ pub struct Charge {
     unwritten: u64,
 }
 
+impl Charge {
+    pub fn has_unwritten(&self) -> bool {
+        self.unwritten > 0
+    }
+}
+
 impl Memory {
     pub fn new(limit: u64) -> Self {
         Self { limit, ..Self::default() }

@@ -265,7 +265,7 @@ impl Session {
         if patient && queue.on_disk == 0 && reading && self.owner.outbox.is_writable() {
             return Some(Hold::Writer);
         }
-        if self.flow.store_message_to_disk && queue.in_memory > allowance && memory.is_exhausted() {
+        if state.charge.has_unwritten() && memory.is_exhausted() {
             return Some(Hold::Disk);
         }
         if by.never_backs_off || by.connection == self.owner.connection {

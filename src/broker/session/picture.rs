@@ -205,6 +205,7 @@ impl Session {
         let event = mark_event(subject, mark);
         let record = Record { kind: Kind::Event, message: Message::new(subject, &event) };
         if !self.admit(state, &self.tag, record, false) {
+            state.queue.note_loss(0);
             state.picture.owe_lost(subject, true);
         }
     }

@@ -73,7 +73,8 @@ impl Session {
             self.shared().monitor.add(Counter::MessagesOut, pull.messages);
             self.shared().monitor.add(Counter::BytesOut, pull.bytes);
         }
-        if state.queue.to_read(self.read_ahead().div_ceil(2)).is_some() {
+        let can_take_more = !state.window.as_ref().is_some_and(Window::is_full);
+        if can_take_more && state.queue.to_read(self.read_ahead().div_ceil(2)).is_some() {
             state.wants_more = true;
             self.request_spill(state, true);
         }

@@ -24,8 +24,8 @@ pub struct Chunk {
     pub id: u64,
     pub body: Body,
     pub counts: Counts,
-    /// Messages dropped just ahead of this chunk.
-    pub lost_before: u64,
+    /// Messages dropped just ahead of this chunk; zero if only events were.
+    lost_before: Option<u64>,
     /// Holds persistent messages, so it is never dropped to make room.
     pinned: bool,
 }
@@ -79,7 +79,7 @@ pub struct Queue {
     droppable_from: u64,
     last_read: Option<u64>,
     /// Messages dropped after the last record.
-    lost_at_end: u64,
+    lost_at_end: Option<u64>,
     pub in_memory: u64,
     pub on_disk: u64,
     pub messages: u64,
@@ -94,7 +94,7 @@ impl Queue {
             next_id: 0,
             droppable_from: 0,
             last_read: None,
-            lost_at_end: 0,
+            lost_at_end: None,
             in_memory: 0,
             on_disk: 0,
             messages: 0,
@@ -123,7 +123,7 @@ impl Queue {
         self.messages += messages;
         let (body, counts) =
             (Body::Memory { tag: tag.clone(), bytes: run }, Counts { messages, lost: 0 });
-        let lost_before = std::mem::take(&mut self.lost_at_end);
+        let lost_before = self.lost_at_end.take();
         self.chunks.push_back(Chunk { id: self.next_id, body, counts, lost_before, pinned: false });
         self.next_id += 1;
     }
@@ -150,9 +150,9 @@ impl Queue {
         });
         let start = open.bytes.len();
         open.bytes.reserve(len);
-        if self.lost_at_end > 0 {
-            Record::marker(Kind::Loss, &self.lost_at_end.to_le_bytes()).put(&mut open.bytes);
-            open.counts.lost += std::mem::take(&mut self.lost_at_end);
+        if let Some(lost) = self.lost_at_end.take() {
+            Record::marker(Kind::Loss, &lost.to_le_bytes()).put(&mut open.bytes);
+            open.counts.lost += lost;
         }
         if open.last_tag != *tag {
             Record::marker(Kind::Tag, tag).put(&mut open.bytes);
@@ -172,7 +172,13 @@ impl Queue {
                 bytes.shrink_to_fit();
             }
             let body = Body::Memory { tag: first_tag, bytes: bytes.into() };
-            self.chunks.push_back(Chunk { id: self.next_id, body, counts, lost_before: 0, pinned });
+            self.chunks.push_back(Chunk {
+                id: self.next_id,
+                body,
+                counts,
+                lost_before: None,
+                pinned,
+            });
             self.next_id += 1;
         }
         self.next_id
@@ -185,7 +191,7 @@ impl Queue {
 
     /// Notes that messages were turned away at the end.
     pub fn note_loss(&mut self, messages: u64) {
-        self.lost_at_end += messages;
+        *self.lost_at_end.get_or_insert(0) += messages;
     }
 
     pub fn front(&mut self) -> Front {
@@ -193,8 +199,8 @@ impl Queue {
             self.seal();
         }
         let lost = self.chunks.front_mut().map_or(&mut self.lost_at_end, |c| &mut c.lost_before);
-        if *lost > 0 {
-            return Front::Lost(std::mem::take(lost));
+        if let Some(lost) = lost.take() {
+            return Front::Lost(lost);
         }
         match self.chunks.front().map(|chunk| &chunk.body) {
             None => Front::Empty,
@@ -252,7 +258,8 @@ impl Queue {
             chunk.len() as u64;
         self.messages -= chunk.counts.messages;
         let next = self.chunks.get_mut(index).map_or(&mut self.lost_at_end, |c| &mut c.lost_before);
-        *next += chunk.lost_before + chunk.counts.messages + chunk.counts.lost;
+        *next.get_or_insert(0) +=
+            chunk.lost_before.unwrap_or(0) + chunk.counts.messages + chunk.counts.lost;
         Some(chunk)
     }
 
@@ -288,7 +295,7 @@ impl Queue {
         let Chunk { counts, lost_before, pinned, .. } = self.chunks[index];
         // A slow trickle makes small blocks. Joining them keeps the list short.
         if let Some(previous) = index.checked_sub(1).map(|index| &mut self.chunks[index])
-            && (lost_before, pinned) == (0, previous.pinned)
+            && (lost_before, pinned) == (None, previous.pinned)
             && let Body::Disk(earlier) = &mut previous.body
             && earlier.len() + block.len() <= self.chunk_size
             && earlier.absorb(&block)
@@ -317,7 +324,13 @@ impl Queue {
         None
     }
 
-    /// The size of the front chunk, if it has come back from disk.
+    /// Lets the chunks that came back from disk be written again.
+    pub fn forget_reads(&mut self) {
+        self.last_read = None;
+    }
+
+    /// The size of the front chunk if it has just come back from disk. However small the buffer
+    /// is, it must stay until the reader has had a chance to take it.
     pub fn read_back_in_front(&self) -> u64 {
         let front = self.chunks.front().filter(|c| c.in_memory() && Some(c.id) <= self.last_read);
         front.map_or(0, |chunk| chunk.len() as u64)

@@ -112,13 +112,16 @@ impl Session {
     }
 
     fn do_disk_work(self: &Arc<Self>, store: &mut SpillStore) {
-        self.state.lock().spill_request = Request::None;
+        let mut state = self.state.lock();
+        if std::mem::replace(&mut state.spill_request, Request::None) == Request::Soon {
+            state.queue.forget_reads();
+        }
+        drop(state);
         self.write_overflow(store);
         self.read_back(store);
     }
 
     fn write_overflow(self: &Arc<Self>, store: &mut SpillStore) {
-        // A chunk that was just read back for the reader stays, however small the buffer is.
         let allowance = self.shared().memory.allowance(self.sizes.buffer);
         let (chunks, mut segment) = {
             let state = &mut *self.state.lock();
@@ -131,9 +134,9 @@ impl Session {
             let mut head = Vec::new();
             Record::marker(Kind::Tag, &tag).put(&mut head);
             let written = store.write(&mut segment, segment_size, [&head, &bytes]);
+            self.state.lock().segment = segment.clone();
             self.edit_now(|state| match written {
                 Ok(block) => {
-                    state.segment = segment.clone();
                     if let Some(messages) = state.queue.written(id, bytes.len(), block) {
                         self.note_spilled(state, &bytes, messages);
                     }
@@ -169,6 +172,7 @@ impl Session {
         }
         let mut state = self.state.lock();
         state.wants_more &= state.queue.to_read(self.read_ahead()).is_some();
+        self.settle(&mut state);
     }
 
     fn lose_to_disk(&self, state: &mut State, id: u64, error: &io::Error) {

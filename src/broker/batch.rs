@@ -163,6 +163,7 @@ impl<'a> Batch<'a> {
         self.try_publish(message).inspect_err(|refusal| {
             if let Some(peer) = self.peer {
                 self.outlet.vpn.count_refusal(peer, message.subject, refusal);
+                self.answer_if_persistent(message, refusal);
             }
         })
     }

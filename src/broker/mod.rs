@@ -105,8 +105,10 @@ impl Broker {
         vpns: Vec<Arc<Vpn>>,
         users: &BTreeMap<String, User>,
     ) -> Self {
+        let users = Users::new(users);
+        vpns.iter().for_each(|vpn| vpn.durables.find_owners(&users));
         let vpns = vpns.into_iter().map(|vpn| (vpn.name.clone(), vpn)).collect();
-        Self { resources, vpns, users: Users::new(users), connections: Arc::default() }
+        Self { resources, vpns, users, connections: Arc::default() }
     }
 
     pub fn limits(&self) -> &Limits {
@@ -168,6 +170,7 @@ impl Broker {
             return Err(format!("the VPN {:?} is new, which takes a restart", user.vpn));
         }
         self.users.replace(users);
+        self.vpns().for_each(|vpn| vpn.durables.find_owners(&self.users));
         self.vpns().for_each(|vpn| vpn.apply_rights());
         Ok(())
     }

@@ -131,11 +131,12 @@ impl Server {
 
     /// Takes over the users, rights and certificate of `settings`: all of them, or none.
     pub(crate) fn reload(&self, settings: Settings) -> anyhow::Result<()> {
-        let exposed = self.addresses.iter().flatten().any(|address| !address.ip().is_loopback());
-        anyhow::ensure!(
-            !(exposed && settings.users.is_empty() && !settings.allow_anonymous),
-            "with no users, listening beyond loopback takes allow_anonymous = true"
-        );
+        // A file that was caught half saved must not open the doors.
+        let (broker, tls) = (&self.context.broker, &self.context.tls);
+        let loses_users = settings.users.is_empty() && broker.requires_login();
+        anyhow::ensure!(!loses_users, "removing the last user takes a restart");
+        let loses_tls = settings.tls.is_none() && tls.acceptor().is_some();
+        anyhow::ensure!(!loses_tls, "turning tls off takes a restart");
         let tls = settings.tls.as_ref().map(Tls::load).transpose()?;
         self.context.broker.replace_users(&settings.users).map_err(anyhow::Error::msg)?;
         self.context.tls.set(tls);

@@ -193,7 +193,7 @@ impl<F: FnMut(Delivery<'_>) -> bool> Pull<'_, F> {
             let Some(mut record) =
                 Records(&body).next().filter(|r| session.may_hear(r.message.subject))
             else {
-                reader.acknowledge(position);
+                reader.pass_over(position);
                 self.loss(1)?;
                 continue;
             };

@@ -159,6 +159,6 @@ if __name__ == "__main__":
     try:
         sys.exit(main())
     except FileNotFoundError as missing:
-        sys.exit(f"{missing.filename} is missing; Debian has nats-server and redis-server")
+        sys.exit(f"{missing.filename} is missing; docs/performance.md lists what is needed")
     except KeyboardInterrupt:
         sys.exit(130)

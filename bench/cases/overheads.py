@@ -1,4 +1,4 @@
-"""What it costs to be idle, to check rights, to encrypt and to be watched."""
+"""What it costs to be idle, to check rights and to encrypt."""
 
 import ssl
 import subprocess
@@ -10,7 +10,7 @@ from bench.lab import Lab, Process
 from bench.loads import SERVERS, Run, Start, numbered, pumped
 from bench.wire import forwarded
 
-SECTION = "Connections, access and the console"
+SECTION = "Connections and access"
 LOGIN = ("desk", "sesame")
 
 

@@ -49,9 +49,9 @@ pub fn read(
 
 /// Unzips `input` if it is gzipped.
 fn unzipped(input: impl Read + 'static) -> io::Result<Box<dyn BufRead>> {
-    let mut input = BufReader::with_capacity(64 * 1024, input);
+    let mut input = BufReader::new(input);
     Ok(match input.fill_buf()?.starts_with(&GZIP_MAGIC) {
-        true => Box::new(BufReader::with_capacity(64 * 1024, MultiGzDecoder::new(input))),
+        true => Box::new(BufReader::new(MultiGzDecoder::new(input))),
         false => Box::new(input),
     })
 }

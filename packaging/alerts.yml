@@ -25,6 +25,11 @@ groups:
         labels: { severity: critical }
         annotations: { summary: "Subscribers of {{ $labels.instance }} have lost messages." }
 
+      - alert: TickwellBusLoss
+        expr: increase(tickwell_bus_losses_total[5m]) > 0 or increase(tickwell_bus_messages_unsent_total[5m]) > 0
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} may have lost messages on the bus." }
+
       - alert: TickwellPublishersWaiting
         expr: rate(tickwell_publisher_wait_seconds_total[1m]) > 0 or tickwell_waiting_publishers > 0
         for: 30s

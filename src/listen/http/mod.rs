@@ -21,7 +21,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
-use super::socket::{Accepted, Context};
+use super::socket::Context;
 use crate::settings::Listen;
 
 /// Apart from `max_connections`, so that a full broker can still be watched.
@@ -50,7 +50,7 @@ pub async fn serve(listener: TcpListener, context: Context, listen: Listen) {
     let routes = routes(Arc::new(Site { context: context.clone(), hosts, reports }));
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
-        let Accepted { stream, address: peer, .. } = context.accept(&listener).await;
+        let (stream, peer) = context.accept_socket(&listener).await;
         let Ok(place) = places.clone().try_acquire_owned() else {
             context.broker.monitor().limit("http_connections", || json!({}));
             continue;

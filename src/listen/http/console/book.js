@@ -37,6 +37,7 @@ export class Book {
       { label: "Bids", colour: "bid", step: -1 },
       { label: "Asks", colour: "ask", step: 1 },
     ],
+    height: 420,
     y: short,
     x: { label: "Price", format: (price) => String(Number(price.toPrecision(10))) },
   });

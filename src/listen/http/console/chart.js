@@ -6,7 +6,6 @@ import { el } from "./dom.js";
 /** @type {typeof import("uplot")} */
 const uPlot = Reflect.get(globalThis, "uPlot");
 
-const HEIGHT = 190;
 const FONT = "11px system-ui, sans-serif";
 
 /**
@@ -28,6 +27,7 @@ const colour = (name, opacity = "") => {
 /**
  * @typedef {object} Layout
  * @property {Line[]} lines
+ * @property {number} height In pixels.
  * @property {(value: number) => string} y
  * @property {boolean} [binary] Puts the y axis's marks at powers of two.
  * @property {{label: string, format: (value: number) => string}} [x] By default, the time.
@@ -42,9 +42,10 @@ export class Chart {
 
   /** @param {Layout} layout */
   constructor(layout) {
+    const { height } = layout;
     this.#plot = new uPlot(options(layout), undefined, this.element);
     this.#resizing = new ResizeObserver(([{ contentRect }]) => {
-      if (contentRect.width) this.#plot.setSize({ width: contentRect.width, height: HEIGHT });
+      if (contentRect.width) this.#plot.setSize({ width: contentRect.width, height });
     });
     this.#resizing.observe(this.element);
     this.#scheme.addEventListener("change", this.#redraw);
@@ -69,7 +70,7 @@ export class Chart {
  * @param {Layout} layout
  * @returns {import("uplot").Options}
  */
-function options({ lines, y, binary, x }) {
+function options({ lines, height, y, binary, x }) {
   const grid = { stroke: colour("line"), width: 1 };
   const axis = { stroke: colour("muted"), font: FONT, grid, ticks: { show: false } };
   const time = (/** @type {number} */ seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
@@ -78,7 +79,7 @@ function options({ lines, y, binary, x }) {
   const atLeastAMinute = (_, first, last) => [Math.min(first, last - 60), last];
   return {
     width: 300,
-    height: HEIGHT,
+    height,
     cursor: { drag: { x: false, y: false }, y: false },
     scales: {
       x: x ? { time: false } : { range: atLeastAMinute },

@@ -109,6 +109,7 @@ export class Table {
     this.body = /** @type {HTMLTableSectionElement} */ (el("tbody"));
     const titles = columns.map(([title, , style = "text"]) => el(`th.${style}`, title));
     this.table = el("table", el("thead", el("tr", ...titles)), this.body);
+    this.table.classList.toggle("records", columns.length > 3);
     this.empty = el("p.empty");
     this.table.hidden = this.empty.hidden = true;
     this.element = el("div.scroll", this.table, this.empty);
@@ -124,7 +125,10 @@ export class Table {
     this.empty.hidden = rows.length > 0;
     while (this.body.rows.length > rows.length) this.body.deleteRow(-1);
     while (this.body.rows.length < rows.length) {
-      this.body.append(el("tr", ...this.columns.map(([, , style = "text"]) => el(`td.${style}`))));
+      const row = this.body.insertRow();
+      for (const [title, , className = "text"] of this.columns) {
+        Object.assign(row.insertCell(), { className }).dataset.title = title;
+      }
     }
     rows.forEach((row, index) => {
       const { cells } = this.body.rows[index];

@@ -48,7 +48,7 @@ function diskQueue({ disk_bytes, disk_limit, fill }) {
   return meter(fill, `${bytes(disk_bytes)} · ${limit}`);
 }
 
-/** @type {Record<"client" | "queue" | "backoff", Column>} */
+/** @type {Record<"client" | "queued" | "queue" | "backoff", Column>} */
 export const SESSION_COLUMNS = {
   client: [
     "Client",
@@ -58,6 +58,7 @@ export const SESSION_COLUMNS = {
     },
     "name",
   ],
+  queued: ["Queued", (s) => count(s.queued_messages), "number"],
   queue: ["Disk queue", diskQueue],
   backoff: ["State", backoff],
 };
@@ -77,7 +78,7 @@ export const sessions = () =>
       SESSION_COLUMNS.client,
       SESSION_COLUMNS.backoff,
       ["Subscription", (s) => el("code", s.subscription), "name"],
-      ["Queued", (s) => count(s.queued_messages), "number"],
+      SESSION_COLUMNS.queued,
       ["Buffer", (s) => meter(s.buffer_bytes / s.buffer_limit, bytes(s.buffer_bytes), "plain")],
       SESSION_COLUMNS.queue,
       ["Unacknowledged", (s) => count(s.unacknowledged), "number"],

@@ -83,7 +83,7 @@ class Watch {
   /** @type {Table<[string, unknown]>} */
   #fields = new Table(
     [
-      ["Field", ([name]) => el("code", name)],
+      ["Field", ([name]) => el("code", name), "key"],
       ["Value", ([, value]) => (typeof value === "string" ? value : JSON.stringify(value)), "wide"],
     ],
     "The cache holds no image of this subject.",

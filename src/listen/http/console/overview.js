@@ -118,6 +118,23 @@ const CHARTS = [
   ],
 ];
 
+/**
+ * Keeps a table of the worst cases, given how many there are. Listing is a walk over all subjects
+ * or sessions, so it is not asked for in vain, and may lag behind the count.
+ * @param {Table<Report>} table
+ * @param {() => Promise<Report[]>} list
+ */
+function worst(table, list) {
+  /** @type {Report[]} */
+  let rows = [];
+  const refresh = sparingly(async () => void (rows = await list()));
+  return async (/** @type {number} */ total) => {
+    if (total) await refresh();
+    else rows = [];
+    table.show(rows, total ? `${count(total)} not listed yet, or not yours to see.` : undefined);
+  };
+}
+
 /** @returns {import("./api.js").View} */
 export function overview() {
   const answers = el("div.tiles");
@@ -126,23 +143,24 @@ export function overview() {
     [
       ["Subject", (image) => subjectLink(image.subject), "name"],
       ["Reason", (image) => badge("bad", image.suspect)],
+      ["Cache", (image) => image.cache],
       ["Last message", (image) => `${duration(image.age_ms)} ago`, "number"],
     ],
     "No subject is suspect.",
   );
-  const { client, queue, backoff } = SESSION_COLUMNS;
-  const slow = new Table([client, queue, backoff], "Every session is keeping up.");
-  const listSuspects = sparingly(async () => {
-    suspects.show((await get("images", { suspect: true, limit: WORST })).items);
+  const { client, backoff, queued, queue } = SESSION_COLUMNS;
+  const slow = new Table([client, backoff, queued, queue], "Every session is keeping up.");
+  const listSuspects = worst(suspects, async () => {
+    return (await get("images", { suspect: true, limit: WORST })).items;
   });
-  const listSlow = sparingly(async () => {
+  const listSlow = worst(slow, async () => {
     const { items } = await get("sessions", { limit: WORST });
-    slow.show(items.filter((/** @type {Report} */ session) => session.slow));
+    return items.filter((/** @type {Report} */ session) => session.slow);
   });
   const charts = CHARTS.map(([title, y, sources]) => {
     const colours = ["accent", "second", "bad"];
     const lines = Object.keys(sources).map((label, index) => ({ label, colour: colours[index] }));
-    return { title, sources, chart: new Chart({ lines, y, binary: y === bytes }) };
+    return { title, sources, chart: new Chart({ lines, height: 230, y, binary: y === bytes }) };
   });
   return {
     element: el(
@@ -161,11 +179,7 @@ export function overview() {
       for (const { chart, sources } of charts) {
         chart.show(times, ...Object.values(sources).map((source) => source()));
       }
-      // Listing is a walk over all subjects or sessions, so it is not asked for in vain.
-      await Promise.all([
-        ofCaches(stats, "suspect") ? listSuspects() : suspects.show([]),
-        stats.slow_sessions ? listSlow() : slow.show([]),
-      ]);
+      await Promise.all([listSuspects(ofCaches(stats, "suspect")), listSlow(stats.slow_sessions)]);
     },
     close: () => charts.forEach(({ chart }) => chart.close()),
   };

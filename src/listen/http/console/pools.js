@@ -40,7 +40,7 @@ export function pools() {
   /** @type {Table<Report>} */
   const table = new Table(
     [
-      ["Buffer", ({ size }) => (size ? bytes(size) : "Larger, each alone")],
+      ["Buffer", ({ size }) => (size ? bytes(size) : "Larger")],
       ["Images", ({ images }) => count(images), "number"],
       ["Their size", ({ used_bytes }) => bytes(used_bytes), "number"],
       ["Filled", usage],

@@ -1,1 +1,54 @@
-//! Tests: config.
+//! Settings as the binary takes them, their manual, and the Debian package.
+
+mod package;
+
+use crate::support::{Broker, repository, run};
+
+#[test]
+fn start_up_stops_at_a_bad_setting_and_names_it() {
+    for (toml, named) in [
+        ("flow.publish_wiat = '1s'", "flow.publish_wiat"),
+        ("limits.max_payload = -1", "limits.max_payload"),
+        ("cache.md.plugin = 'other'", "plugin"),
+    ] {
+        let error = Broker::refusal(toml);
+        assert!(error.contains(named), "{error}");
+    }
+}
+
+#[test]
+fn the_legacy_files_reach_the_running_broker() {
+    let dir = tempfile::tempdir().unwrap();
+    let write = |name, text| std::fs::write(dir.path().join(name), text).unwrap();
+    write("mama.properties", "mama.solace.cacheplugin.update.update_before_initial = cache\r\n");
+    write("cache.conf", "CACHE_INSTANCE_NAME ny.1\r\nSESSION_PASSWORD hunter2\r\n");
+    let broker = Broker::start_in(dir, "", |serve| {
+        serve.env("WOMBAT_PATH", ".").args(["--solcache-config=cache.conf", "--cache=NYSE.>"]);
+    });
+    let mut client = broker.client();
+    assert_eq!(client.info["server_name"], "ny-1");
+    client.publish("NYSE.IBM", r#"{"MdMsgType":"QUOTE","wBidPrice":1.5}"#);
+    assert_eq!(client.request("$GET.NYSE.IBM", "").json()["wBidPrice"], 1.5);
+    broker.wait_for_log("ignored SESSION_PASSWORD");
+    assert!(!broker.log().contains("hunter2"));
+}
+
+#[test]
+fn the_manual_names_every_key_and_the_sample_shows_the_defaults() {
+    let manual = std::fs::read_to_string(repository("docs/configuration.md")).unwrap();
+    let defaults = run(&["config"]).success();
+    for (key, _) in defaults.lines().filter_map(|line| line.split_once(" = ")) {
+        let last = key.trim().rsplit('.').next().unwrap();
+        assert!(manual.contains(&format!("{last}` |")), "the manual lacks {key}");
+    }
+
+    // The sample's defaults are commented out with no space after the mark, and its examples with one.
+    let sample = std::fs::read_to_string(repository("packaging/tickwell.toml")).unwrap();
+    let lines = sample.lines().filter(|line| !line.starts_with("# "));
+    let enabled: Vec<_> = lines.map(|line| line.trim_start_matches('#')).collect();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, enabled.join("\n")).unwrap();
+    let path = file.path().to_str().unwrap();
+    let shown = run(&["config", "--config", path, "--set=data_dir=tickwell-data"]).success();
+    assert_eq!(shown.parse::<toml::Table>().unwrap(), defaults.parse().unwrap());
+}

@@ -9,7 +9,7 @@ pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// The keys that have a value.
 pub fn parse(text: &str, environment: Environment) -> BTreeMap<String, String> {
-    let text = text.replace("\r\n", "\n");
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let mut chars = text.chars().peekable();
     let mut properties = BTreeMap::new();
     while let Some(key) = key(&mut chars) {
@@ -58,7 +58,7 @@ fn value(chars: &mut Peekable<Chars>) -> String {
     while let Some(c) = chars.next().filter(|&c| c != '\n') {
         match c {
             '\\' => value.extend(escaped(chars)),
-            ' ' | '\t' | '\r' => {}
+            ' ' | '\t' => {}
             other => value.push(other),
         }
     }
@@ -98,6 +98,12 @@ mod tests {
         text: String,
         env: BTreeMap<String, String>,
         properties: BTreeMap<String, Option<String>>,
+    }
+
+    #[test]
+    fn a_carriage_return_alone_ends_a_line() {
+        let read = parse("# note\ra=b\rc=d\r", &|_| None);
+        assert_eq!(read, [("a".into(), "b".into()), ("c".into(), "d".into())].into());
     }
 
     #[test]

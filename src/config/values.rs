@@ -130,7 +130,7 @@ impl<T: Copy + PartialEq> Kind for Choice<T> {
         let found = self.0.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
         found.map(|&(_, value)| value).ok_or_else(|| {
             let words: Vec<_> = self.0.iter().map(|(word, _)| format!("{word:?}")).collect();
-            format!("expected one of {}", words.join(", "))
+            format!("expected one of {}, not {value}", words.join(", "))
         })
     }
 

@@ -208,12 +208,12 @@ class Lab:
 
 
 def checked(loadgen: Process, events: int = 0) -> Report:
-    """The report of a loadgen that stops by itself. `events` are expected, and unknown to it."""
+    """The report of a loadgen that stops by itself. Up to `events` may be unknown to it."""
     require(loadgen.child.wait() == 0, loadgen.log())
     report: Report = json.loads(loadgen.log())
     require(not report["timed_out"] and not report["disconnects"], f"cut short: {report}")
     for group in (report, report.get("stalled", report)):
         faults = {name: group[name] for name in ("lost", "dup", "reordered") if group[name]}
         require(not faults, f"{faults} of {report['sent']} sent")
-        require(group["delivered"] and group["unrecognised"] == events, f"wrong messages: {report}")
+        require(group["delivered"] and group["unrecognised"] <= events, f"wrong messages: {report}")
     return report

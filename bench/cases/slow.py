@@ -5,7 +5,7 @@ import resource
 from bench.case import Case, Figures, Row
 from bench.lab import MIB, Lab, Process
 from bench.loads import Run, Start, figures, numbered
-from bench.wire import Nats, forwarded
+from bench.wire import Nats, forwarded, require
 
 SECTION = "Slow subscribers"
 TUNED = "tuned nats-server"
@@ -53,6 +53,7 @@ def many_stalled(lab: Lab) -> Figures:
         publisher.flush()
         buffered = max(buffered, broker.metric("tickwell_buffer_memory_bytes") / MIB)
         files = max(files, broker.open_files())
+    require(broker.metric("tickwell_messages_spilled_total"), "nothing spilled")
     for batch in batches:
         for subscriber, expected in batch.expected:
             subscriber.expect(expected)

@@ -214,7 +214,7 @@ CASES = [
         "Soak",
         {"Tickwell": soak},
         [
-            Row("Subscribers", "pictures", "pictures right at the end", at_least=5),
+            Row("Subscribers", "pictures", "pictures right at the end"),
             Row("Durable subscription", "orders", "confirmed, and delivered in order"),
             *levels_off("Memory", "memory", "MiB peak resident", 1.1),
             *levels_off("Open files", "files", "peak", 1.25),

@@ -129,12 +129,12 @@ def chart(cases: Sequence[Case], results: Mapping[str, Result]) -> str:
     """A bar for each advantage in the first section, with a tick at its target."""
     lines = lines_of((case for case in cases if case.section == FIRST_SECTIONS[0]), results)
     bars = [(line.row, value) for line in lines if line.row.peer and (value := line.judged())]
-    left, width, step, top = 420, 380, 28, 44
+    left, width, step, top = 460, 380, 28, 44
     scale = width / max([1, *(max(value, row.target or 0) for row, value in bars)])
     height = top + step * len(bars) + 8
     title = "Times better than the peer. A tick marks the target, and the dashed line parity."
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {left + width + 64} {height}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {left + width + 16} {height}" '
         'font-family="sans-serif" font-size="13" role="img">',
         f"<title>{title}</title>",
         '<rect width="100%" height="100%" fill="#fff"/>',
@@ -143,12 +143,12 @@ def chart(cases: Sequence[Case], results: Mapping[str, Result]) -> str:
     for index, (row, value) in enumerate(bars):
         y, target = top + index * step, row.target or 0
         colour = "#2b7bba" if value >= target else "#d9822b"
-        label, end = escape(f"{row.title} ({row.peer})"), left + max(value, target) * scale
+        name = escape(f"{row.title} ({row.peer})")
+        label = f'{name} <tspan font-weight="bold">{value:.1f}×</tspan>'
         parts += [
             f'<text x="{left - 8}" y="{y + 14}" text-anchor="end">{label}</text>',
             f'<rect x="{left}" y="{y}" width="{value * scale:.0f}" height="18" fill="{colour}"/>',
             f'<path d="M{left + target * scale:.0f} {y - 3}v24" stroke="#000" stroke-width="2"/>',
-            f'<text x="{end + 6:.0f}" y="{y + 14}">{value:.1f}×</text>',
         ]
     parity = f"M{left + scale:.0f} {top - 6}V{height - 8}"
     parts.append(f'<path d="{parity}" stroke="#666" stroke-dasharray="3"/>')

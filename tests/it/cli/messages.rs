@@ -106,6 +106,17 @@ fn sub_prints_images_events_and_any_payload_as_json_lines() {
 }
 
 #[test]
+fn sub_starts_over_after_a_restart() {
+    let mut broker = Broker::start("");
+    let screen = subscriber(&broker, &["md.>", "--image"]);
+    broker.run(&["pub", "md.A", IMAGE]).success();
+    broker.restart_on_same_ports();
+    wait_until("the saved image", || screen.stdout().contains("POSSIBLY_STALE"));
+    assert_eq!(screen.stdout().matches(r#""event":"start""#).count(), 2);
+    assert_says(&screen.stderr(), "lost the connection");
+}
+
+#[test]
 fn sub_reports_a_refusal() {
     let broker = Broker::start("");
     let error = broker.run(&["sub", "md.>", "--image", "--durable", "d"]).failure();

@@ -9,8 +9,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing::{Level, error, info, warn};
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt;
 use tracing_subscriber::prelude::*;
-use tracing_subscriber::{Registry, fmt, reload};
 
 use super::demo;
 use super::text::{self, printable};
@@ -19,7 +19,9 @@ use crate::server::Server;
 use crate::settings::Log;
 
 #[derive(clap::Args)]
-#[command(after_help = "SIGHUP rereads the settings. SIGTERM and SIGINT save the images and exit.")]
+#[command(
+    after_help = "SIGHUP rereads users and certificates. SIGTERM and SIGINT save the images and exit."
+)]
 pub struct Serve {
     #[command(flatten)]
     sources: Sources,
@@ -27,8 +29,6 @@ pub struct Serve {
     #[arg(long)]
     demo: bool,
 }
-
-type LogFilter = reload::Handle<Targets, Registry>;
 
 impl Serve {
     pub fn run(self) -> Result<()> {
@@ -54,7 +54,7 @@ impl Serve {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let loaded = self.load(demo_dir)?;
-        let filter = start_log(&loaded.settings.log);
+        start_log(&loaded.settings.log);
         log_notes(&loaded);
         let server = Server::start(loaded.settings).await?;
         announce(&server);
@@ -66,7 +66,7 @@ impl Serve {
             tokio::select! {
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
-                _ = hangup.recv() => match self.reload(&server, &filter, demo_dir) {
+                _ = hangup.recv() => match self.reload(&server, demo_dir) {
                     Ok(()) => info!("reloaded the settings"),
                     Err(why) => error!("kept the old settings: {}", printable(&format!("{why:#}"))),
                 },
@@ -78,12 +78,10 @@ impl Serve {
         Ok(())
     }
 
-    fn reload(&self, server: &Server, filter: &LogFilter, demo_dir: Option<&Path>) -> Result<()> {
+    fn reload(&self, server: &Server, demo_dir: Option<&Path>) -> Result<()> {
         let loaded = self.load(demo_dir)?;
         log_notes(&loaded);
-        let level = loaded.settings.log.level;
-        server.reload(loaded.settings)?;
-        Ok(filter.reload(targets(level))?)
+        server.reload(loaded.settings)
     }
 }
 
@@ -101,8 +99,7 @@ fn targets(level: Level) -> Targets {
     )
 }
 
-fn start_log(log: &Log) -> LogFilter {
-    let (filter, handle) = reload::Layer::new(targets(log.level));
+fn start_log(log: &Log) {
     // A log that cannot be written must not stop the broker.
     let lines = fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
     let colour = io::stderr().is_terminal() && console::colors_enabled_stderr();
@@ -110,8 +107,7 @@ fn start_log(log: &Log) -> LogFilter {
         true => lines.json().flatten_event(true).boxed(),
         false => lines.with_ansi(colour).boxed(),
     };
-    tracing_subscriber::registry().with(filter).with(lines).init();
-    handle
+    tracing_subscriber::registry().with(targets(log.level)).with(lines).init();
 }
 
 fn log_notes(loaded: &Loaded) {

@@ -170,6 +170,10 @@ async fn next_batch(messages: &mut Subscriber, watch: &mut Watch) -> Result<Vec<
             biased;
             event = watch.event() => match event {
                 Event::Disconnected => text::note("lost the connection; trying again"),
+                // Only a refused right or login is final; other errors come before a disconnection.
+                Event::ServerError(error) if !error.to_string().to_lowercase().contains("violation") => {
+                    text::note(error)
+                }
                 other => client::check(other)?,
             },
             message = messages.next() => break message.context("the subscription ended")?,

@@ -122,6 +122,9 @@ fn sub_reports_a_refusal() {
     let error = broker.run(&["sub", "md.>", "--image", "--durable", "d"]).failure();
     assert_says(&error, "the broker refused");
     assert_says(&broker.run(&["sub", "a", "--durable", "d.e"]).failure(), "no space, dot or comma");
+    let broker = Broker::start(&feed_user("subscribe = ['md.>']"));
+    let error = broker.run(&["sub", "orders", "--user", "feed", "--password", "sesame"]).failure();
+    assert_says(&error, "Permissions Violation");
 }
 
 #[test]

@@ -90,9 +90,21 @@ impl<'a> Batch<'a> {
         now: Millis,
         publish: impl FnOnce(&mut Batch<'_>) -> T,
     ) -> T {
+        Self::run_with(vpn, &vpn.routes.read(), peer, pause, now, publish)
+    }
+
+    /// As [`Self::run`], for a caller that has locked the routes.
+    #[inline]
+    pub(super) fn run_with<T>(
+        vpn: &Vpn,
+        routes: &Routes,
+        peer: Option<&Arc<Peer>>,
+        pause: &mut Pause,
+        now: Millis,
+        publish: impl FnOnce(&mut Batch<'_>) -> T,
+    ) -> T {
         let mut scratch = SCRATCH.take().unwrap_or_default();
         scratch.subject.clear();
-        let routes = vpn.routes.read();
         let touched =
             peer.map_or(Touched::by(0, true), |peer| Touched::by(peer.id(), peer.hello.is_bus));
         let mut batch = Batch {

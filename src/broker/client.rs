@@ -197,6 +197,9 @@ impl Client {
         const MAX_FEEDS: usize = 1024;
         let Some(subjects) = pattern.strip_prefix(RECAP_PREFIX) else { return };
         self.vpn.recaps.listener_arrived(clock::now());
+        if let Some(remote) = self.vpn.remote.get().filter(|_| !self.peer.hello.is_bus) {
+            remote.note_recap_listener();
+        }
         if self.feeds.len() == MAX_FEEDS {
             self.feeds = vec![b">"[..].into()];
         }

@@ -34,15 +34,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use serde_json::json;
 
-pub use access::{Account, LoginRefused};
+pub use access::{Account, EVENT_PREFIX, LoginRefused, RECAP_PREFIX};
 pub use batch::Batch;
 pub use client::{Client, Hello};
 pub use ingest::Import;
 pub use monitor::{Counter, Monitor};
 pub use outbox::{Closed, Outbox};
 pub use record::{Message, Tag};
-pub use remote::Remote;
-pub use requests::{ACK_PREFIX, ReplyPath};
+pub use remote::{Adoption, Remote, is_reserved};
+pub use requests::{ACK_PREFIX, MAX_IMAGES, ReplyPath, error_body};
 pub use session::{Ack, Delivery, DeliveryKind, Owner, Session};
 pub use vpn::{Resources, Vpn};
 

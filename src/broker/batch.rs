@@ -110,7 +110,7 @@ impl<'a> Batch<'a> {
         let mut batch = Batch {
             outlet: Outlet {
                 vpn,
-                routes: &routes,
+                routes,
                 now,
                 source: touched.connection,
                 touched,

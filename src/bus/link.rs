@@ -248,14 +248,14 @@ impl Link {
     }
 
     async fn tick(&mut self) {
-        self.check_connection().await;
+        // Beats that wait in the inbox are no silence.
+        let (now, waiting) = (clock::now(), self.inputs.len());
+        let mut inputs = (0..waiting).map_while(|_| self.inputs.try_recv().ok()).collect();
+        self.take(&mut inputs).await;
         if self.connection.is_none() {
             return;
         }
-        let now = clock::now();
-        // Beats that wait in the inbox are no silence.
-        let silent = if self.inputs.is_empty() { self.ledger.expire(now) } else { Vec::new() };
-        for id in silent {
+        for id in self.ledger.expire(now) {
             let node = self.ledger.origins[&id].beat.as_ref().map(|beat| beat.node.clone());
             self.distrust(id, Reason::BusLoss, json!({"state": "silent", "peer": node}));
         }
@@ -265,6 +265,7 @@ impl Link {
                 self.instances[number].choose(&self.ledger, now);
             }
             while self.advance_copy(number, clock::now()) && clock::now() < now + BEAT_INTERVAL {
+                tokio::task::yield_now().await;
                 self.catch_up().await;
             }
         }

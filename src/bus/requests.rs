@@ -229,11 +229,16 @@ impl Request {
         }
     }
 
-    fn may_hear(&self, shared: &Shared, subject: &str) -> bool {
+    fn may_hear(&self, subject: &str) -> bool {
         match &self.asker {
             Asker::Client(_, account) => account.rights.load().may_hear(subject.as_bytes()),
-            Asker::Bus(_) => shared.carried.holds(subject.as_bytes()),
+            Asker::Bus(_) => true,
         }
+    }
+
+    /// What the bus does not carry, this node does not answer on it either.
+    fn may_leave(&self, shared: &Shared, subject: &str) -> bool {
+        matches!(self.asker, Asker::Client(..)) || shared.carried.holds(subject.as_bytes())
     }
 
     async fn get(&self, shared: &Shared, subject: &str) -> Reply {
@@ -243,7 +248,7 @@ impl Request {
         let held = shared.vpn.caches().holding(subject.as_bytes()).map(|cache| cache.name.clone());
         let cluster =
             held.or_else(|| shared.view.load().cluster_of(subject.as_bytes()).map(Into::into));
-        let Some(cluster) = cluster.filter(|_| self.may_hear(shared, subject)) else {
+        let Some(cluster) = cluster.filter(|_| self.may_leave(shared, subject)) else {
             return Reply::error("not-found", "no cluster holds the subject");
         };
         self.ask(shared, &Target::Cluster(cluster), &self.subject).await.1
@@ -278,7 +283,7 @@ impl Request {
                 return last;
             }
             for image in part {
-                let subject = image.subject().filter(|subject| self.may_hear(shared, subject));
+                let subject = image.subject().filter(|subject| self.may_hear(subject));
                 subject.map(str::to_owned).and_then(|subject| images.insert(subject, image));
             }
         }
@@ -307,7 +312,9 @@ impl Request {
                 let (mut images, last) = ask_here(shared, request, &self.body).await;
                 // The same name may be a distributed cache's too, with other clusters in it.
                 let finder = shared.vpn.caches().finder();
-                let holder = |image: &Reply| finder.find(image.subject()?.as_bytes());
+                let holder = |image: &Reply| {
+                    finder.find(image.subject().filter(|s| self.may_leave(shared, s))?.as_bytes())
+                };
                 images.retain(|image| holder(image).is_some_and(|number| here.contains(&number)));
                 return (images, last);
             }

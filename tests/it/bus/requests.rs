@@ -71,6 +71,20 @@ fn a_wildcard_across_clusters_gives_each_image_once_or_names_the_missing_cluster
 }
 
 #[test]
+fn a_cached_subject_that_the_bus_does_not_carry_is_not_answered_on_it() {
+    let server = NatsServer::start();
+    let [a] = start_nodes([(&server.url(), r#"subjects = ["md.open.>"]"#)]);
+    let mut direct = server.client();
+    for subject in ["md.private.X", "md.open.X"] {
+        publish(&mut a.client(), subject, &quote(1));
+    }
+    wait_for_image(&mut direct, "md.open.X", "ok", Some(1));
+    assert_eq!(direct.request("$GET.md.private.X", "").status, Some(503));
+    assert_eq!(gather(&mut direct, "md", "").0.len(), 1);
+    assert_eq!(gather(&mut a.client(), "md", "").0.len(), 2);
+}
+
+#[test]
 fn a_forwarded_request_sees_what_its_client_published_and_keeps_to_its_rights() {
     let server = NatsServer::start();
     let mut passwd = crate::support::tickwell();

@@ -132,10 +132,12 @@ impl Admin {
         }
     }
 
-    /// The slowest first. A user who is no admin sees only its own.
+    /// The slowest first. A user who is no admin sees only its own, and no other's publishers.
     pub fn sessions(&self) -> Vec<SessionReport> {
         let (peers, mut waiting) = (self.vpn.peers(), BTreeMap::<u64, Vec<String>>::new());
-        for peer in &peers {
+        let may_see =
+            |peer: &&Arc<Peer>| self.is_admin() || peer.owner.account.name == self.account.name;
+        for peer in peers.iter().filter(may_see) {
             let name =
                 if peer.owner.name.is_empty() { &peer.hello.address } else { &peer.owner.name };
             peer.waiting_for
@@ -144,10 +146,7 @@ impl Admin {
                 .for_each(|&id| waiting.entry(id).or_default().push(name.clone()));
         }
         let mut reports = Vec::new();
-        for peer in peers
-            .iter()
-            .filter(|peer| self.is_admin() || peer.owner.account.name == self.account.name)
-        {
+        for peer in peers.iter().filter(may_see) {
             let report = |s: &Arc<Session>| {
                 session_report(peer, s, waiting.remove(&s.id).unwrap_or_default())
             };
@@ -241,6 +240,7 @@ impl Admin {
         if !subject::is_literal(subject.as_bytes()) {
             return Err(Refusal::BadSubject);
         }
+        Self::check_pattern(&self.account, subject)?;
         self.note("recap", subject.into());
         let asked = self
             .vpn

@@ -1,7 +1,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::*;
-use crate::support::{Process, tickwell, wait_until};
+use crate::support::{Client, Process, tickwell, wait_until};
 
 const UPGRADE: [&str; 4] = [
     "Connection: upgrade",
@@ -56,6 +56,31 @@ fn every_route_but_healthz_takes_a_login_and_every_change_an_admin() {
     let stats = request(&broker, "GET /api/v1/stats", &[&ann]).json();
     assert_eq!(stats["counters"]["logins_refused"], 1);
     assert_eq!(request(&broker, "GET /healthz", &[]).status, 200);
+}
+
+#[test]
+fn no_report_or_change_reaches_past_the_callers_rights() {
+    let hash = Process::spawn_with_input(tickwell().arg("passwd"), b"p").finish().success();
+    let broker = Broker::start(&format!(
+        "flow = {{ max_connection_buffer_size = 4096, max_persistent_store_size = '64KiB' }}\n\
+         users.ann.password = '{0}'\n\
+         users.boss = {{ password = '{0}', admin = true, subscribe = 'md.open.>' }}",
+        hash.trim()
+    ));
+    let (ann, boss) = (basic("ann", "p"), basic("boss", "p"));
+    for route in ["POST /api/v1/recaps/md.closed.A", "DELETE /api/v1/images/md.closed.A"] {
+        assert_eq!(request(&broker, route, &[&boss]).status, 403, "{route}");
+    }
+
+    let mut stalled = Client::login(broker.nats(), "ann", "p");
+    stalled.subscribe("$SUB.window=1.ticks");
+    let mut feed =
+        Client::connect_with(broker.nats(), json!({"user": "boss", "pass": "p", "name": "hush"}));
+    (0..10).for_each(|_| feed.publish("ticks", [b'x'; 9000]));
+    let names_feed =
+        |user: &str| request(&broker, "GET /api/v1/sessions", &[user]).body.contains("hush");
+    wait_until("the publisher to wait", || names_feed(&boss));
+    assert!(!names_feed(&ann));
 }
 
 #[test]

@@ -133,7 +133,7 @@ export const instances = () =>
     ],
   ]);
 
-const RECOVERIES = ["ok", "off", "drained", "serving", "connected"];
+const RECOVERIES = ["ok", "off", "drained", "serving", "connected", "back"];
 const LOSSES = ["drop", "suspect", "disk", "limit"];
 
 /** @param {Report} event */

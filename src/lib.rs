@@ -47,6 +47,7 @@ mod listen;
 mod market;
 mod server;
 mod settings;
+mod short;
 mod store;
 mod subject;
 mod trie;

@@ -21,7 +21,7 @@ use super::session::{Renderings, Run, Touched};
 use super::{Refusal, Vpn};
 use crate::cache::Finder;
 use crate::clock::Millis;
-use crate::subject;
+use crate::{short, subject};
 
 /// A shorter run is copied into each session, which is cheaper than keeping track of it.
 const SHARE_FROM: usize = 4096;
@@ -105,6 +105,7 @@ impl<'a> Batch<'a> {
     ) -> T {
         let mut scratch = SCRATCH.take().unwrap_or_default();
         scratch.subject.clear();
+        scratch.run.reserve_exact(vpn.run_size);
         let touched =
             peer.map_or(Touched::by(0, true), |peer| Touched::by(peer.id(), peer.hello.is_bus));
         let mut batch = Batch {
@@ -233,24 +234,27 @@ impl<'a> Batch<'a> {
 
     #[inline]
     fn find_route(&mut self, subject: &[u8]) {
-        let mut nodes = Nodes::new();
-        self.outlet.routes.subscriptions.matches(subject, &mut |node| nodes.push(node));
-        self.set_nodes(nodes);
+        // The next subject usually has the same subscribers, and then the run goes on.
+        let (subscriptions, mut known, mut same) =
+            (&self.outlet.routes.subscriptions, self.nodes.iter(), true);
+        subscriptions.matches(subject, &mut |node| {
+            same &= known.next().is_some_and(|known| std::ptr::eq(*known, node))
+        });
+        if !same || known.next().is_some() {
+            let mut nodes = Nodes::new();
+            subscriptions.matches(subject, &mut |node| nodes.push(node));
+            self.set_nodes(nodes);
+        }
         self.cache = self.finder.find(subject);
-        subject.clone_into(&mut self.scratch.subject);
+        self.scratch.subject.clear();
+        short::append(&mut self.scratch.subject, subject);
     }
 
-    #[inline]
     fn set_nodes(&mut self, nodes: Nodes<'a>) {
-        let same = nodes.len() == self.nodes.len()
-            && nodes.iter().zip(&self.nodes).all(|(new, old)| std::ptr::eq(*new, *old));
-        if !same {
-            self.flush(false);
-            self.has_readers = nodes.iter().any(|node| !node.reading.is_empty());
-            self.has_run_takers =
-                nodes.iter().any(|n| !n.unread.is_empty() || !n.grouped.is_empty());
-            self.nodes = nodes;
-        }
+        self.flush(false);
+        self.has_readers = nodes.iter().any(|node| !node.reading.is_empty());
+        self.has_run_takers = nodes.iter().any(|n| !n.unread.is_empty() || !n.grouped.is_empty());
+        self.nodes = nodes;
     }
 
     /// Publishes on one of the broker's own subjects, which a bare wildcard does not match.
@@ -286,7 +290,7 @@ impl<'a> Batch<'a> {
 
 /// Empties `buffer`, copying only if that saves holding on to much unused memory.
 fn take_bytes(buffer: &mut Vec<u8>) -> Bytes {
-    if buffer.len() < buffer.capacity() / 8 * 7 {
+    if buffer.len() < buffer.capacity() / 4 * 3 {
         return Bytes::copy_from_slice(buffer);
     }
     let capacity = buffer.capacity().min(KEPT_SCRATCH);

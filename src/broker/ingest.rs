@@ -54,9 +54,9 @@ impl Batch<'_> {
             return outlet.offer_unread(nodes, change, &mut scratch.packed, &mut scratch.made);
         };
         let cache = &vpn.caches().all[number];
-        let version = instructions.payload_version;
+        let (hashed, version) = (cache.expect(subject), instructions.payload_version);
         let (read, decision) = cache.read(subject, message.payload, version, &mut scratch.packed);
-        let (mut locked, slot) = cache.lock(subject);
+        let (mut locked, slot) = cache.lock_hashed(hashed);
         let encoding = slot.and_then(|slot| locked.image(slot)?.encoding());
         let source = Source { publisher: outlet.source, now: outlet.now };
         let outcome = locked.apply(slot, &read, decision, source, &mut scratch.spare);

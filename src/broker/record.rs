@@ -77,7 +77,7 @@ impl<'a> Record<'a> {
         self.message.payload.first_chunk().map_or(0, |&bytes| u64::from_le_bytes(bytes))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn put(&self, out: &mut Vec<u8>) {
         let Message { subject, reply, headers, payload } = self.message;
         let lengths = (subject.len() as u64) << 16 | (reply.len() as u64) << 32;
@@ -86,7 +86,7 @@ impl<'a> Record<'a> {
         head[..8].copy_from_slice(&first.to_le_bytes());
         head[8..].copy_from_slice(&(payload.len() as u32).to_le_bytes());
         out.extend_from_slice(&head);
-        out.extend_from_slice(subject);
+        crate::short::append(out, subject);
         if !(reply.is_empty() && headers.is_empty()) {
             out.extend_from_slice(reply);
             out.extend_from_slice(headers);

@@ -8,6 +8,7 @@ mod apply;
 mod image;
 mod plugin;
 mod pool;
+mod prefetch;
 mod saved;
 mod set;
 #[cfg(test)]
@@ -55,14 +56,38 @@ pub struct Dictionaries {
     pub by_source: foldhash::HashMap<Box<[u8]>, Arc<Dictionary>>,
 }
 
+/// Where a subject's image is.
+struct Indexed {
+    slot: u32,
+    /// Part of the subject's hash, so that the image need not be read to know that it is the one.
+    hash: u32,
+    /// Where its buffer was when last seen. It is only ever prefetched.
+    buffer_address: usize,
+}
+
+/// A subject, hashed once for several look-ups.
+#[derive(Clone, Copy)]
+pub struct Hashed<'a> {
+    subject: &'a [u8],
+    hash: u64,
+}
+
+impl Hashed<'_> {
+    /// The index uses the lowest and highest bits of the same hash.
+    fn shard(self) -> usize {
+        (self.hash >> 32) as usize % SHARDS
+    }
+}
+
 /// Aligned so that two shards' locks never share a cache line.
 #[derive(Default)]
 #[repr(align(64))]
 struct Shard {
-    /// Slots of `images`, by subject.
-    index: HashTable<u32>,
+    index: HashTable<Indexed>,
     /// An image keeps its slot for life, so a slot number can mark how far a reader has come.
     images: Slab<Image>,
+    /// Where slot 0 of `images` is, for prefetching another without reading it.
+    first_image_address: usize,
     changes: u64,
 }
 
@@ -100,13 +125,36 @@ impl Cache {
     /// Locks the shard that holds `subject`, and finds the slot of its image.
     #[inline]
     pub fn lock(&self, subject: &[u8]) -> (Locked<'_>, Option<usize>) {
-        let hash = self.hasher.hash_one(subject);
-        // The index uses the lowest and highest bits of the same hash.
-        let locked = self.lock_shard((hash >> 32) as usize % SHARDS);
-        let Shard { index, images, .. } = &*locked.shard;
-        let slot = index.find(hash, |&slot| images[slot as usize].subject() == subject);
-        let slot = slot.map(|&slot| slot as usize);
+        self.lock_hashed(Hashed { subject, hash: self.hasher.hash_one(subject) })
+    }
+
+    #[inline]
+    pub fn lock_hashed(&self, hashed: Hashed<'_>) -> (Locked<'_>, Option<usize>) {
+        let mut locked = self.lock_shard(hashed.shard());
+        let Shard { index, images, .. } = &mut *locked.shard;
+        let found =
+            index.find_mut(hashed.hash, |at| images[at.slot as usize].subject() == hashed.subject);
+        let slot = found.map(|at| {
+            at.buffer_address = images[at.slot as usize].content.bytes().as_ptr().addr();
+            at.slot as usize
+        });
         (locked, slot)
+    }
+
+    /// Starts to fetch the image of `subject` from memory, for a [`Self::lock_hashed`] soon after.
+    #[inline]
+    pub fn expect<'a>(&self, subject: &'a [u8]) -> Hashed<'a> {
+        const USUAL_IMAGE_LEN: usize = 512;
+        let hashed = Hashed { subject, hash: self.hasher.hash_one(subject) };
+        let shard = self.shards[hashed.shard()].lock();
+        if let Some(at) = shard.index.find(hashed.hash, |at| at.hash == hashed.hash as u32) {
+            prefetch::prefetch(
+                shard.first_image_address + at.slot as usize * size_of::<Image>(),
+                size_of::<Image>(),
+            );
+            prefetch::prefetch(at.buffer_address, USUAL_IMAGE_LEN);
+        }
+        hashed
     }
 
     #[inline]
@@ -205,11 +253,13 @@ impl Locked<'_> {
         let one_more = |count| (count < cache.settings.max_subjects).then_some(count + 1);
         cache.subjects.fetch_update(Relaxed, Relaxed, one_more).or(Err(Problem::MaxSubjects))?;
         cache.account(Tally::default(), Tally::of(&image));
-        let Shard { index, images, changes } = &mut *self.shard;
+        let Shard { index, images, first_image_address, changes } = &mut *self.shard;
         *changes += 1;
         let slot = images.insert(image);
-        let hash = |slot: &u32| cache.hasher.hash_one(images[*slot as usize].subject());
-        index.insert_unique(hash(&(slot as u32)), slot as u32, hash);
+        *first_image_address = (&raw const images[slot]).addr() - slot * size_of::<Image>();
+        let hash_of = |slot: usize| cache.hasher.hash_one(images[slot].subject());
+        let at = Indexed { slot: slot as u32, hash: hash_of(slot) as u32, buffer_address: 0 };
+        index.insert_unique(hash_of(slot), at, |at| hash_of(at.slot as usize));
         Ok(slot)
     }
 
@@ -217,7 +267,7 @@ impl Locked<'_> {
         self.shard.changes += 1;
         let image = self.shard.images.remove(slot);
         let hash = self.cache.hasher.hash_one(image.subject());
-        if let Ok(entry) = self.shard.index.find_entry(hash, |&other| other as usize == slot) {
+        if let Ok(entry) = self.shard.index.find_entry(hash, |at| at.slot as usize == slot) {
             entry.remove();
         }
         self.cache.subjects.fetch_sub(1, Relaxed);

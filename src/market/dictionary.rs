@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::field::{Key, Type};
 use super::{DecodeError, known};
+use crate::short;
 
 /// Distinct spellings (a fid, a name, or a pair of them) in one dictionary.
 pub const MAX_NAMES: usize = 60_000;
@@ -41,6 +42,8 @@ pub struct Declared {
 struct Spelling {
     fid: u16,
     name: Box<[u8]>,
+    /// [`short::ends`] of the name, which is all that a short one is compared by.
+    ends: [u64; 2],
     key: Key,
     /// The fid and type of the field itself, kept with its first spelling.
     field_fid: AtomicU16,
@@ -112,9 +115,12 @@ impl Dictionary {
     }
 
     /// The key of a field as published. A fid of 0 or an empty name stands for none.
-    #[inline]
+    #[inline(always)]
     pub fn key(&self, fid: u16, name: &[u8]) -> Result<Key, DecodeError> {
-        self.find(fid, name).or_else(|_| self.learn(fid, name, None))
+        match self.find(fid, name) {
+            Ok(key) => Ok(key),
+            Err(_) => self.learn(fid, name, None),
+        }
     }
 
     /// The id of the field with this name, if one has been seen.
@@ -124,17 +130,23 @@ impl Dictionary {
     }
 
     /// The key, or else the empty slot where the spelling belongs.
-    #[inline]
+    #[inline(always)]
     fn find(&self, fid: u16, name: &[u8]) -> Result<Key, usize> {
+        let (ends, is_short) = (short::ends(name), name.len() <= 16);
         let mut hasher = self.hasher.build_hasher();
-        hasher.write(name);
-        hasher.write_u16(fid);
+        hasher.write_u64(ends[0]);
+        hasher.write_u64(ends[1] ^ u64::from(fid) ^ (name.len() as u64) << 16);
+        if !is_short {
+            hasher.write(name);
+        }
         let mut slot = hasher.finish() as usize;
         loop {
             slot %= SLOTS;
             let position = self.slots[slot].load(Ordering::Acquire).checked_sub(1).ok_or(slot)?;
             let spelling = &self.spellings[position.into()];
-            if spelling.fid == fid && *spelling.name == *name {
+            let alike =
+                (spelling.ends, spelling.fid, spelling.name.len()) == (ends, fid, name.len());
+            if alike && (is_short || *spelling.name == *name) {
                 return Ok(spelling.key);
             }
             slot += 1;
@@ -166,6 +178,7 @@ impl Dictionary {
         self.spellings.push(Spelling {
             fid,
             name: name.into(),
+            ends: short::ends(name),
             key,
             field_fid: AtomicU16::new(field_fid),
             declared: declared.map(|(_, kind)| kind),

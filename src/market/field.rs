@@ -142,7 +142,7 @@ fn head(key: Key, kind: Type, short_len: u8) -> [u8; HEAD_LEN] {
 pub fn put(out: &mut Vec<u8>, key: Key, kind: Type, bytes: &[u8]) {
     if bytes.len() < usize::from(LONG) {
         out.extend_from_slice(&head(key, kind, bytes.len() as u8));
-        out.extend_from_slice(bytes);
+        crate::short::append(out, bytes);
     } else {
         put_with(out, key, kind, |out| out.extend_from_slice(bytes));
     }

@@ -92,7 +92,7 @@ fn replace_and_append(
             *slot |= FOUND;
             let new = newest(*slot);
             if new.len() == end - at {
-                image[at..end].copy_from_slice(new);
+                crate::short::copy(&mut image[at..end], new);
             } else {
                 spare.extend_from_slice(&image[copied..at]);
                 spare.extend_from_slice(new);

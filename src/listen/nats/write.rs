@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 
 use super::buffer;
 use crate::broker::{ACK_PREFIX, Ack, Broker, Delivery, Message, Outbox, headers};
-use crate::clock;
+use crate::{clock, short};
 
 /// With this many bytes of control lines unsent, the connection's commands wait.
 const MAX_CONTROL_BYTES: usize = 1 << 20;
@@ -149,9 +149,9 @@ fn put(sid: &[u8], message: Message<'_>, takes_headers: bool, out: &mut Vec<u8>)
         out.push(b'H');
     }
     out.extend_from_slice(b"MSG ");
-    out.extend_from_slice(message.subject);
+    short::append(out, message.subject);
     out.push(b' ');
-    out.extend_from_slice(sid);
+    short::append(out, sid);
     out.push(b' ');
     if !message.reply.is_empty() {
         out.extend_from_slice(message.reply);
@@ -161,7 +161,7 @@ fn put(sid: &[u8], message: Message<'_>, takes_headers: bool, out: &mut Vec<u8>)
         out.extend_from_slice(number.format(headers.len()).as_bytes());
         out.push(b' ');
     }
-    out.extend_from_slice(number.format((headers.len() + message.payload.len()) as u32).as_bytes());
+    short::append(out, number.format((headers.len() + message.payload.len()) as u32).as_bytes());
     out.extend_from_slice(b"\r\n");
     if !headers.is_empty() {
         out.extend_from_slice(headers);

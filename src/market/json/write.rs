@@ -10,6 +10,7 @@ use crate::market::field::{Field, Fields};
 use crate::market::header::{MsgType, Status};
 use crate::market::known;
 use crate::market::value::{Price, Time, Value};
+use crate::short;
 
 pub fn encode(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
     separated(b"{}", fields, out, |field, out| {
@@ -58,7 +59,7 @@ fn named(field: &Field<'_>, out: &mut Vec<u8>) -> Option<()> {
 #[inline]
 fn value(field: &Field<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
     match field.value() {
-        Value::Number(text) => out.extend_from_slice(text),
+        Value::Number(text) => short::append(out, text),
         Value::String(text) => string(text, out),
         Value::Null => out.extend_from_slice(b"null"),
         Value::Bool(value) => serialize(&value, out),
@@ -89,7 +90,7 @@ fn string(text: &[u8], out: &mut Vec<u8>) {
         return serialize(&String::from_utf8_lossy(text), out);
     }
     out.push(b'"');
-    out.extend_from_slice(text);
+    short::append(out, text);
     out.push(b'"');
 }
 

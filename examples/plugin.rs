@@ -28,7 +28,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         "#,
         data_dir.path()
     );
-    let server = Server::builder(&settings).plugin("no-crossed-quotes", NoCrossedQuotes).start().await?;
+    let server =
+        Server::builder(&settings).plugin("no-crossed-quotes", NoCrossedQuotes).start().await?;
 
     let address = server.nats_address().ok_or("the NATS listener is off")?;
     let client = async_nats::connect(address.to_string()).await?;

@@ -114,7 +114,7 @@ impl Outlet<'_> {
         true
     }
 
-    pub fn answer_waiting(&mut self, locked: &Locked<'_>, slot: usize, made: &mut Renderings) {
+    pub fn answer_waiting(&self, locked: &Locked<'_>, slot: usize, made: &mut Renderings) {
         let recaps = &self.vpn.recaps;
         let Some(image) = locked.image(slot).filter(|_| recaps.waiting_count.load(Relaxed) > 0)
         else {
@@ -126,7 +126,7 @@ impl Outlet<'_> {
             self.vpn.monitor().add(Counter::CacheHits, 1);
             let image =
                 made.image(locked.cache, image, Serving { format, as_recap: false }).message;
-            reply.send_in(image.headers, image.payload, &mut self.touched);
+            reply.send(image.headers, image.payload);
         }
     }
 }

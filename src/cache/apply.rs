@@ -1,13 +1,15 @@
 //! Carrying out a plug-in's decision.
 
-use super::image::{Image, Order, Reason};
+use std::ops::Range;
+
+use super::image::{Image, Layout, Order, Reason};
 use super::plugin::{Decision, Decoded, Message};
 use super::{Cache, Locked};
 use crate::clock::Millis;
 use crate::market::book::{Book, BookError};
 use crate::market::field::Fields;
 use crate::market::header::{Header, MsgType, Status};
-use crate::market::merge::{Merged, merge, merge_owned};
+use crate::market::merge::{self, Merged, merge, merge_owned, overwrite_in_order};
 use crate::market::{DecodeError, Encoding, MAX_PACKED_LEN, known};
 
 /// Top-level fields in one image.
@@ -26,7 +28,7 @@ pub enum Effect {
     /// It is the new image, or the first part of it.
     Stored,
     Merged,
-    /// It is an update that began an image.
+    /// It began an image without looking like one, so subscribers get the image in its place.
     Begun,
     Removed,
     /// It is no update, and left the image as it was.
@@ -176,8 +178,13 @@ impl Locked<'_> {
                     Ok(decoded) => work.new_image(decoded, slot.and_then(|s| self.image(s)))?,
                     Err(_) => work.image_holding(message.payload)?,
                 };
+                let had_book = slot.and_then(|slot| self.image(slot)).is_some_and(Image::is_book);
+                let speaks_for_itself = match message.type_code() {
+                    Some(MsgType::BOOK_CLEAR) => had_book,
+                    msg_type => decoded.is_err() || msg_type.is_some_and(MsgType::is_image),
+                };
                 work.outcome.slot = Some(self.put(slot, image)?);
-                Ok(Effect::Stored)
+                Ok(if speaks_for_itself { Effect::Stored } else { Effect::Begun })
             }
             (Decision::Remove, _, Some(slot)) => {
                 self.remove(slot);
@@ -222,14 +229,15 @@ impl Work<'_> {
 
     fn new_image(&mut self, decoded: &Decoded<'_>, old: Option<&Image>) -> Result<Image, Problem> {
         let Decoded { encoding, fields, header } = decoded;
-        if fields.clone().count() > MAX_FIELDS {
+        let (count, has_duplicates) = merge::count(fields.clone());
+        if count > MAX_FIELDS {
             return Err(Problem::MaxFields);
         }
         let mut image = if header.msg_type == Some(MsgType::BOOK_CLEAR) {
             self.cleared_book(fields.clone(), old)?
         } else {
             let mut image = self.image_holding(fields.as_bytes())?;
-            image.msg_type = header.msg_type;
+            (image.msg_type, image.layout) = (header.msg_type, Layout::fresh(has_duplicates));
             if header.msg_type.is_some_and(MsgType::is_book) {
                 (image.book, image.levels_as_published) = (Some(Box::default()), true);
                 self.apply_levels(&mut image, decoded, true);
@@ -343,6 +351,7 @@ impl Work<'_> {
             without_levels(Fields::new(image.content.bytes()), self.spare);
             self.cache.pools.refill(&mut image.content, self.spare)?;
             image.levels_as_published = false;
+            image.layout = Layout::fresh(image.layout == Layout::Unordered);
         }
         self.merge_fields(image, decoded.fields.clone())?;
         if decoded.header.msg_type.is_some_and(MsgType::is_book) {
@@ -359,8 +368,35 @@ impl Work<'_> {
 
     #[inline]
     fn merge_fields(&mut self, image: &mut Image, delta: Fields<'_>) -> Result<(), Problem> {
-        let Cache { settings, pools, .. } = self.cache;
         let skipped = if image.is_book() { known::BOOK_CONTENT } else { 0..0 };
+        let from = match image.layout {
+            Layout::OrderedFrom(from) if !self.cache.settings.merge_submessages => from as usize,
+            _ => return self.merge_any(image, delta, skipped),
+        };
+        let (buffer, len) = image.content.parts_mut();
+        for from in [from, 0] {
+            if let Some(first) =
+                overwrite_in_order(buffer, len, from, delta.clone(), skipped.clone())
+            {
+                image.layout = Layout::OrderedFrom(if from == 0 { first } else { from } as u32);
+                return Ok(());
+            }
+        }
+        // A new field is rare, and leaves the quick way open. Another order is the feed's habit.
+        let before = Fields::new(image.content.bytes()).count();
+        let merged = self.merge_any(image, delta, skipped);
+        image.layout = Layout::fresh(Fields::new(image.content.bytes()).count() == before);
+        merged
+    }
+
+    #[inline(never)]
+    fn merge_any(
+        &mut self,
+        image: &mut Image,
+        delta: Fields<'_>,
+        skipped: Range<u16>,
+    ) -> Result<(), Problem> {
+        let Cache { settings, pools, .. } = self.cache;
         let recursive = settings.merge_submessages;
         let merged = merge(image.content.bytes_mut(), delta, skipped, recursive, self.spare);
         let Merged::Rebuilt { fields } = merged else { return Ok(()) };

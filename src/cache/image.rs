@@ -67,11 +67,27 @@ pub(super) enum Order {
     Gap,
 }
 
+/// What is known of where updates find their fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Layout {
+    /// So far they came in the image's order, and none was ahead of this offset.
+    OrderedFrom(u32),
+    /// They come in another order, or the image has a field twice.
+    Unordered,
+}
+
+impl Layout {
+    pub(super) fn fresh(has_duplicates: bool) -> Self {
+        if has_duplicates { Self::Unordered } else { Self::OrderedFrom(0) }
+    }
+}
+
 pub struct Image {
     pub(super) subject: SmallVec<[u8; 24]>,
     /// Packed fields; or, with no `encoding`, a payload that was not read.
     pub(super) content: Buffer,
     pub(super) encoding: Option<Encoding>,
+    pub(super) layout: Layout,
     pub(super) book: Option<Box<Book>>,
     /// `content` still holds the book's levels in the form that they were published in.
     pub(super) levels_as_published: bool,
@@ -96,6 +112,7 @@ impl Image {
             subject: subject.into(),
             content,
             encoding: None,
+            layout: Layout::Unordered,
             book: None,
             levels_as_published: false,
             msg_type: None,
@@ -159,6 +176,13 @@ impl Image {
     pub fn footprint(&self) -> usize {
         let book = self.book.as_ref().map_or(0, |book| book.footprint());
         size_of::<Self>() + self.subject.len() + self.content.capacity() + book
+    }
+
+    /// The address from which the next update will probably be merged.
+    #[inline]
+    pub(super) fn updated_address(&self) -> usize {
+        let from = if let Layout::OrderedFrom(from) = self.layout { from as usize } else { 0 };
+        self.content.bytes().as_ptr().addr() + from
     }
 
     pub(super) fn release(self, pools: &Pools) {

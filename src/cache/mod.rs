@@ -61,7 +61,7 @@ struct Indexed {
     slot: u32,
     /// Part of the subject's hash, so that the image need not be read to know that it is the one.
     hash: u32,
-    /// Where its buffer was when last seen. It is only ever prefetched.
+    /// Where updates began in its buffer when last seen. It is only ever prefetched.
     buffer_address: usize,
 }
 
@@ -135,7 +135,7 @@ impl Cache {
         let found =
             index.find_mut(hashed.hash, |at| images[at.slot as usize].subject() == hashed.subject);
         let slot = found.map(|at| {
-            at.buffer_address = images[at.slot as usize].content.bytes().as_ptr().addr();
+            at.buffer_address = images[at.slot as usize].updated_address();
             at.slot as usize
         });
         (locked, slot)
@@ -144,7 +144,7 @@ impl Cache {
     /// Starts to fetch the image of `subject` from memory, for a [`Self::lock_hashed`] soon after.
     #[inline]
     pub fn expect<'a>(&self, subject: &'a [u8]) -> Hashed<'a> {
-        const USUAL_IMAGE_LEN: usize = 512;
+        const USUAL_UPDATE_SPAN: usize = 128;
         let hashed = Hashed { subject, hash: self.hasher.hash_one(subject) };
         let shard = self.shards[hashed.shard()].lock();
         if let Some(at) = shard.index.find(hashed.hash, |at| at.hash == hashed.hash as u32) {
@@ -152,7 +152,7 @@ impl Cache {
                 shard.first_image_address + at.slot as usize * size_of::<Image>(),
                 size_of::<Image>(),
             );
-            prefetch::prefetch(at.buffer_address, USUAL_IMAGE_LEN);
+            prefetch::prefetch(at.buffer_address, USUAL_UPDATE_SPAN);
         }
         hashed
     }

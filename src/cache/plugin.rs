@@ -59,7 +59,7 @@ pub struct Decoded<'a> {
 }
 
 impl<'a> Decoded<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn read(
         payload: &[u8],
         dictionary: &Dictionary,
@@ -121,7 +121,7 @@ impl<'a> Message<'a> {
 
 impl Cache {
     /// Reads a message into `packed` and asks the plug-in about it. This takes no lock.
-    #[inline]
+    #[inline(always)]
     pub fn read<'a>(
         &'a self,
         subject: &'a [u8],

@@ -106,9 +106,16 @@ impl Buffer {
 
     #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
+        let (whole, len) = self.parts_mut();
+        &mut whole[..*len]
+    }
+
+    /// All the memory, and how much of it is used.
+    #[inline]
+    pub fn parts_mut(&mut self) -> (&mut [u8], &mut usize) {
         match &mut self.memory {
-            Memory::Pooled(memory) => &mut memory[..self.len],
-            Memory::Alone(memory) => &mut memory[..self.len],
+            Memory::Pooled(memory) => (memory, &mut self.len),
+            Memory::Alone(memory) => (memory, &mut self.len),
         }
     }
 }

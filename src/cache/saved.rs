@@ -10,14 +10,14 @@
 use bytes::{Buf, BufMut};
 
 use super::apply::without_levels;
-use super::image::{Image, Reason};
+use super::image::{Image, Layout, Reason};
 use super::{Cache, Problem};
 use crate::clock::Millis;
 use crate::market::book::Book;
 use crate::market::dictionary::Dictionary;
 use crate::market::field::Fields;
 use crate::market::header::MsgType;
-use crate::market::{Encoding, portable};
+use crate::market::{Encoding, merge, portable};
 use crate::subject;
 
 const HAS_TYPE: u8 = 1;
@@ -138,6 +138,7 @@ impl<'a> SavedImage<'a> {
         }
         Ok(Image {
             encoding: self.encoding,
+            layout: Layout::fresh(self.encoding.is_none() || merge::count(Fields::new(&content)).1),
             book,
             levels_as_published,
             msg_type: (self.flags & HAS_TYPE != 0).then_some(self.msg_type),

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hasher};
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
@@ -45,6 +45,7 @@ struct Spelling {
     /// [`short::ends`] of the name, which is all that a short one is compared by.
     ends: [u64; 2],
     key: Key,
+    json_name: Box<[u8]>,
     /// The fid and type of the field itself, kept with its first spelling.
     field_fid: AtomicU16,
     declared: Option<Type>,
@@ -58,6 +59,7 @@ struct Identities {
 }
 
 pub struct Dictionary {
+    serial: u64,
     spellings: boxcar::Vec<Spelling>,
     /// An open-addressed index of `spellings`: a position plus one, or zero when empty.
     slots: Box<[AtomicU16]>,
@@ -95,7 +97,9 @@ impl Dictionary {
         let mut declared: Vec<Declared> = by_fid.into_values().collect();
         declared.sort_by_key(|field| field.fid);
 
+        static MADE: AtomicU64 = AtomicU64::new(0);
         let dictionary = Self {
+            serial: MADE.fetch_add(1, Ordering::Relaxed) + 1,
             spellings: boxcar::Vec::new(),
             slots: (0..SLOTS).map(|_| AtomicU16::new(0)).collect(),
             hasher: Default::default(),
@@ -107,6 +111,11 @@ impl Dictionary {
             dictionary.learn(0, name.as_bytes(), by_name.get(&name).copied())?;
         }
         Ok(dictionary)
+    }
+
+    /// Tells this dictionary from every other in the process. Never zero.
+    pub fn serial(&self) -> u64 {
+        self.serial
     }
 
     /// The file's fields and the standard ones, by fid.
@@ -175,7 +184,9 @@ impl Dictionary {
         let field_fid = declared.map_or(fid, |(fid, _)| fid);
         let id = self.identify(&mut identities, field_fid, name, position);
         let key = Key { id, spelling: position };
+        let shown = if name.is_empty() { self.spelling(Key::known(id)).1 } else { name };
         self.spellings.push(Spelling {
+            json_name: super::json::member_name(shown, field_fid),
             fid,
             name: name.into(),
             ends: short::ends(name),
@@ -222,6 +233,12 @@ impl Dictionary {
             [] => self.spelling(Key::known(key.id)).1,
             name => name,
         }
+    }
+
+    /// The field's name as a member of a JSON object, through its colon.
+    #[inline]
+    pub fn json_name(&self, key: Key) -> &[u8] {
+        self.spellings.get(key.spelling.into()).map_or(b"\"\":", |spelling| &spelling.json_name)
     }
 
     /// The published fid, else the dictionary's, else 0.

@@ -99,7 +99,7 @@ impl Default for Header {
 }
 
 impl Header {
-    #[inline]
+    #[inline(always)]
     pub fn read(fields: Fields<'_>) -> Result<Self, DecodeError> {
         let mut header = Self::default();
         for field in fields {
@@ -110,7 +110,7 @@ impl Header {
         Ok(header)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, field: &Field<'_>) -> Result<(), &'static str> {
         match field.key.id {
             known::MSG_TYPE => self.msg_type = MsgType::read(field),
@@ -152,18 +152,21 @@ pub struct Stamp {
 impl Stamp {
     /// Appends `fields` to `out` with this header in place of theirs, keeping their order.
     pub fn apply(&self, fields: Fields<'_>, out: &mut Vec<u8>) {
-        let mut seen = 0_u8;
+        let (all, mut seen, mut copied, mut end) = (fields.as_bytes(), 0_u8, 0, 0);
         for field in fields {
-            let id = field.key.id;
+            let (id, start) = (field.key.id, end);
+            end += field.packed.len();
             let replaced = known::PER_MESSAGE.contains(&id)
                 || (id == known::MSG_STATUS && self.status.is_some());
-            if !replaced {
-                out.extend_from_slice(field.packed);
-            } else if seen & (1 << id) == 0 {
-                seen |= 1 << id;
-                self.put(field.key, out);
+            if replaced {
+                out.extend_from_slice(&all[copied..start]);
+                if seen & (1 << id) == 0 {
+                    self.put(field.key, out);
+                }
+                (seen, copied) = (seen | 1 << id, end);
             }
         }
+        out.extend_from_slice(&all[copied..]);
         for id in [known::MSG_TYPE, known::MSG_STATUS, known::SEQ_NUM, known::CONFLATE_COUNT] {
             if seen & (1 << id) == 0 {
                 self.put(Key::known(id), out);

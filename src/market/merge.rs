@@ -38,6 +38,54 @@ pub fn merge(
     merge_wanted(wanted, image, delta, recursive, spare)
 }
 
+/// The usual merge, done quickly: the delta's fields are all in the image, in the same order.
+///
+/// The image is `buffer[..*len]`, has no id twice, and is searched from the field at `from`.
+/// Returns the offset of the first field replaced. After `None`, some may have been replaced, and
+/// [`merge`] gives the same result as if none had.
+#[inline(always)]
+pub fn overwrite_in_order(
+    buffer: &mut [u8],
+    len: &mut usize,
+    from: usize,
+    delta: Fields<'_>,
+    skipped: Range<u16>,
+) -> Option<usize> {
+    let (mut at, mut first) = (from, None);
+    for new in delta {
+        if known::PER_MESSAGE.contains(&new.key.id) || skipped.contains(&new.key.id) {
+            continue;
+        }
+        let old_len = loop {
+            let old = Fields::new(&buffer[at..*len]).next()?;
+            if old.key.id == new.key.id {
+                break old.packed.len();
+            }
+            at += old.packed.len();
+        };
+        let end = at + new.packed.len();
+        if old_len != new.packed.len() {
+            let new_len =
+                Some(*len - old_len + new.packed.len()).filter(|&len| len <= buffer.len())?;
+            buffer.copy_within(at + old_len..*len, end);
+            *len = new_len;
+        }
+        crate::short::copy(&mut buffer[at..end], new.packed);
+        (first, at) = (first.or(Some(at)), end);
+    }
+    Some(first.unwrap_or(from))
+}
+
+/// The number of fields, and whether an id is among them twice.
+pub fn count(fields: Fields<'_>) -> (usize, bool) {
+    OFFSETS.with_borrow_mut(|seen| {
+        let count = fields.clone().map(|field| seen[usize::from(field.key.id)] = 1).count();
+        let distinct =
+            fields.filter(|field| std::mem::take(&mut seen[usize::from(field.key.id)]) == 1);
+        (count, distinct.count() < count)
+    })
+}
+
 /// [`merge`] for an image that owns its buffer.
 pub fn merge_owned(image: &mut Vec<u8>, delta: Fields<'_>, recursive: bool) {
     let mut spare = Vec::new();
@@ -175,6 +223,14 @@ mod tests {
             let dictionary = Dictionary::standard();
             let mut image = pack(&expected, &dictionary);
             for delta in &deltas {
+                let (mut buffer, mut len) = ([&image[..], &[0; 100]].concat(), image.len());
+                if !recursive {
+                    let packed = pack(delta, &dictionary);
+                    let quick = overwrite_in_order(&mut buffer, &mut len, 0, Fields::new(&packed), 0..0);
+                    image = buffer[..len].to_vec();
+                    merge_owned(&mut image, Fields::new(&packed), false);
+                    prop_assert!(quick.is_none() || image == buffer[..len]);
+                }
                 merge_owned(&mut image, Fields::new(&pack(delta, &dictionary)), recursive);
                 model(&mut expected, delta, recursive);
                 prop_assert_eq!(unpack(&image, &dictionary).to_string(), expected.to_string());

@@ -9,6 +9,7 @@ mod write;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::{FusedFuture, FutureExt};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -64,7 +65,11 @@ enum End {
 
 impl End {
     fn line(&self) -> String {
-        if matches!(self, Self::Io(_)) { String::new() } else { format!("-ERR '{self}'\r\n") }
+        match self {
+            // After an error that they do not know, some clients never reconnect.
+            Self::Io(_) | Self::Broker(Closed::Shutdown) => String::new(),
+            _ => format!("-ERR '{self}'\r\n"),
+        }
     }
 
     fn count(&self, monitor: &crate::broker::Monitor, address: &str) {
@@ -169,20 +174,26 @@ async fn converse(
     let max_payload = broker.limits().max_payload as usize;
     let mut reader = Reader { client, control: &control, verbose, max_payload };
     let mut writing =
-        std::pin::pin!(Writer { sink: writer, control: &control, headers, broker }.run());
-    // One task does both halves, so a reply is written by the thread that made it.
+        std::pin::pin!(Writer { sink: writer, control: &control, headers, broker }.run().fuse());
+    // One task does both halves, so a reply is written by the thread that made it. A failed write
+    // does not end the reading, as a publisher that has left may still have messages on the way.
+    let write_on = async {
+        _ = writing.as_mut().await;
+        control.discard_from_now();
+        std::future::pending().await
+    };
     let end = tokio::select! {
         biased;
         Err(end) = reader.run(&mut input) => end,
         closed = owner.outbox.closed() => End::Broker(closed),
-        _ = &mut writing => return,
+        never = write_on => never,
     };
     end.count(vpn.monitor(), &address);
     control.finish(end.line().as_bytes());
     // The writer's first turn still sees the sessions, and after it they are freed at once.
-    let unfinished = futures_util::FutureExt::now_or_never(&mut writing).is_none();
+    _ = writing.as_mut().now_or_never();
     drop(reader);
-    if unfinished {
+    if !writing.is_terminated() {
         _ = tokio::time::timeout(LAST_WORDS_TIME, writing).await;
     }
     linger(input).await;

@@ -29,6 +29,7 @@ pub struct Control<'a> {
 struct Lines {
     bytes: Vec<u8>,
     is_last: bool,
+    has_no_writer: bool,
 }
 
 impl<'a> Control<'a> {
@@ -37,7 +38,10 @@ impl<'a> Control<'a> {
     }
 
     pub fn send(&self, line: &[u8]) {
-        self.lines.lock().bytes.extend_from_slice(line);
+        let mut lines = self.lines.lock();
+        if !lines.has_no_writer {
+            lines.bytes.extend_from_slice(line);
+        }
         self.outbox.wake();
     }
 
@@ -45,6 +49,11 @@ impl<'a> Control<'a> {
     pub fn finish(&self, line: &[u8]) {
         self.lines.lock().is_last = true;
         self.send(line);
+    }
+
+    pub fn discard_from_now(&self) {
+        *self.lines.lock() = Lines { has_no_writer: true, ..Lines::default() };
+        self.taken.notify_one();
     }
 
     pub async fn room(&self) {

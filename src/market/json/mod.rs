@@ -1,10 +1,11 @@
 //! The JSON encoding: an object keyed by field name.
 
+mod names;
 mod read;
 mod write;
 
 pub use read::{decode, is_number};
-pub use write::encode;
+pub use write::{encode, member_name};
 
 /// Holds the reader and writer to serde_json's view of the same bytes.
 #[cfg(any(test, fuzzing))]
@@ -116,6 +117,8 @@ mod tests {
             byte in prop::sample::select(&b"\"\\,:{}[]0-.eu \x01\xff"[..]),
         ) {
             let mut json = if pretty { format!("{object:#}") } else { object.to_string() }.into_bytes();
+            // The second reading goes by the names that the first one learnt.
+            fuzz(&json);
             fuzz(&json);
             let at = at.index(json.len());
             fuzz(&json[..at]);

@@ -6,6 +6,7 @@
 
 use std::borrow::Cow;
 
+use super::names::{self, Guesses};
 use crate::market::dictionary::Dictionary;
 use crate::market::field::{Key, Type, put, put_with};
 use crate::market::{DecodeError, MAX_DEPTH};
@@ -13,13 +14,15 @@ use crate::market::{DecodeError, MAX_DEPTH};
 type Result<T> = std::result::Result<T, DecodeError>;
 
 pub fn decode(json: &[u8], dictionary: &Dictionary, out: &mut Vec<u8>) -> Result<()> {
-    let mut reader = Reader { json, at: 0, dictionary };
-    reader.expect(b'{', "expected an object")?;
-    reader.object(out, 0)?;
-    match reader.peek() {
-        None => Ok(()),
-        Some(_) => Err(reader.malformed("text after the object")),
-    }
+    names::OF_THREAD.with_borrow_mut(|guesses| {
+        let mut reader = Reader { json, at: 0, dictionary, guesses, last_key: Key::NONE };
+        reader.expect(b'{', "expected an object")?;
+        reader.object(out, 0)?;
+        match reader.peek() {
+            None => Ok(()),
+            Some(_) => Err(reader.malformed("text after the object")),
+        }
+    })
 }
 
 pub fn is_number(text: &[u8]) -> bool {
@@ -31,6 +34,8 @@ struct Reader<'a> {
     json: &'a [u8],
     at: usize,
     dictionary: &'a Dictionary,
+    guesses: &'a mut Guesses,
+    last_key: Key,
 }
 
 impl<'a> Reader<'a> {
@@ -67,18 +72,44 @@ impl<'a> Reader<'a> {
 
     /// Reads an object's members, after its opening brace.
     fn object(&mut self, out: &mut Vec<u8>, depth: usize) -> Result<()> {
-        if self.eat(b'}') {
-            return Ok(());
-        }
+        let (serial, mut first) = (self.dictionary.serial(), true);
         loop {
-            self.expect(b'"', "expected a field name")?;
-            let key = self.dictionary.key(0, &self.string()?)?;
-            self.expect(b':', "expected a colon")?;
+            let guessed =
+                self.guesses.try_next(self.last_key, first, serial, &self.json[self.at..]);
+            let key = match guessed {
+                Some((key, len)) => {
+                    self.at += len;
+                    key
+                }
+                None if self.json.get(self.at) == Some(&b'}') => {
+                    self.at += 1;
+                    return Ok(());
+                }
+                None => match self.name(first)? {
+                    Some(key) => key,
+                    None => return Ok(()),
+                },
+            };
+            (self.last_key, first) = (key, false);
             self.value(key, out, depth)?;
-            if !self.eat(b',') {
-                return self.expect(b'}', "expected a comma or the end of the object");
-            }
         }
+    }
+
+    /// Reads up to the next member's value, or else the end of the object.
+    #[inline(never)]
+    fn name(&mut self, first: bool) -> Result<Option<Key>> {
+        let start = self.at;
+        if self.eat(b'}') {
+            return Ok(None);
+        } else if !first {
+            self.expect(b',', "expected a comma or the end of the object")?;
+        }
+        self.expect(b'"', "expected a field name")?;
+        let key = self.dictionary.key(0, &self.string()?)?;
+        self.expect(b':', "expected a colon")?;
+        let text = &self.json[start..self.at];
+        self.guesses.learn(self.last_key, first, self.dictionary.serial(), text, key);
+        Ok(Some(key))
     }
 
     fn array(&mut self, out: &mut Vec<u8>, depth: usize) -> Result<()> {

@@ -14,18 +14,25 @@ use crate::short;
 
 pub fn encode(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
     separated(b"{}", fields, out, |field, out| {
-        match (dictionary.name(field.key), dictionary.fid(field.key)) {
-            ([], fid @ 1..) => string(itoa::Buffer::new().format(fid).as_bytes(), out),
-            (name, _) => string(name, out),
-        }
-        out.push(b':');
+        short::append(out, dictionary.json_name(field.key));
         if named(&field, out).is_none() {
             value(&field, dictionary, out);
         }
     });
 }
 
-#[inline]
+/// What stands before a field's value: its name or else its fid, quoted, and a colon.
+pub fn member_name(name: &[u8], fid: u16) -> Box<[u8]> {
+    let mut text = Vec::new();
+    match (name, fid) {
+        ([], 1..) => string(itoa::Buffer::new().format(fid).as_bytes(), &mut text),
+        _ => string(name, &mut text),
+    }
+    text.push(b':');
+    text.into()
+}
+
+#[inline(always)]
 fn separated<'a>(
     brackets: &[u8; 2],
     fields: Fields<'a>,
@@ -43,7 +50,7 @@ fn separated<'a>(
 }
 
 /// Writes a type or status as its name, and a side or action as its letter.
-#[inline]
+#[inline(always)]
 fn named(field: &Field<'_>, out: &mut Vec<u8>) -> Option<()> {
     match field.key.id {
         known::MSG_TYPE => string(MsgType::read(field)?.name()?.as_bytes(), out),
@@ -56,7 +63,7 @@ fn named(field: &Field<'_>, out: &mut Vec<u8>) -> Option<()> {
     Some(())
 }
 
-#[inline]
+#[inline(always)]
 fn value(field: &Field<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
     match field.value() {
         Value::Number(text) => short::append(out, text),

@@ -176,7 +176,10 @@ CASES = [
     case(
         "openmama-merge",
         "6 fields merged into 60",
-        [partial(tickwell, quotes, check_quote), partial(openmama, "merge", quotes, lambda: QUOTES)],
+        [
+            partial(tickwell, quotes, check_quote),
+            partial(openmama, "merge", quotes, lambda: QUOTES),
+        ],
         1400,
         "For the merge OpenMAMA does not even decode: it runs `mamaMsg_applyMsg` on ready messages.",
     ),

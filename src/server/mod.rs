@@ -17,7 +17,7 @@ use crate::broker::{Broker, Resources, Vpn};
 use crate::cache::Plugin;
 use crate::listen::socket::{self, Context};
 use crate::listen::tls::Tls;
-use crate::listen::{http, nats};
+use crate::listen::{amqp, http, nats};
 use crate::settings::{DEFAULT_VPN, Settings};
 use crate::store::journal::lock;
 use crate::store::spill::{Folder, SpillStore};
@@ -101,11 +101,12 @@ impl Server {
                 bus::start(vpn.clone(), link, context).await?;
             }
         }
-        let [nats, _, http] = listeners;
+        let [nats, amqp, http] = listeners;
         if let Some(listener) = http {
             context.spawn(http::serve(listener, context.clone(), settings.listen.clone()));
         }
         nats.into_iter().for_each(|listener| context.spawn(nats::serve(listener, context.clone())));
+        amqp.into_iter().for_each(|listener| context.spawn(amqp::serve(listener, context.clone())));
         let broker = context.broker.clone();
         context.spawn(async move { broker.keep_up().await });
         if !settings.save_interval.is_zero() {

@@ -36,6 +36,7 @@ pub mod code {
     pub const LONG: u8 = 0x81;
     pub const DOUBLE: u8 = 0x82;
     pub const TIMESTAMP: u8 = 0x83;
+    pub const UUID: u8 = 0x98;
     pub const BINARY8: u8 = 0xa0;
     pub const STRING8: u8 = 0xa1;
     pub const SYMBOL8: u8 = 0xa3;
@@ -231,6 +232,17 @@ impl<'a> Item<'a> {
         Ok((reader.item()?.descriptor(), reader.item()?))
     }
 
+    /// Writes the value as it was read.
+    pub fn write(self, out: &mut Vec<u8>) {
+        out.push(self.code);
+        match self.code >> 4 {
+            0xa | 0xc | 0xe => out.push(self.body.len() as u8),
+            0xb | 0xd | 0xf => out.extend((self.body.len() as u32).to_be_bytes()),
+            _ => {}
+        }
+        out.extend_from_slice(self.body);
+    }
+
     fn descriptor(self) -> u8 {
         match self.unsigned() {
             Some(number) => number.try_into().unwrap_or(0),
@@ -276,6 +288,13 @@ pub struct Elements<'a> {
     reader: Reader<'a>,
 }
 
+impl Elements<'_> {
+    /// Whether the list holds no bytes beyond the elements read so far.
+    pub fn is_spent(&self) -> bool {
+        self.reader.0.is_empty()
+    }
+}
+
 impl<'a> Iterator for Elements<'a> {
     type Item = Result<Item<'a>, Malformed>;
 
@@ -295,6 +314,7 @@ pub enum Put<'a> {
     Ushort(u16),
     Uint(u32),
     Ulong(u64),
+    Int(i32),
     Binary(&'a [u8]),
     String(&'a [u8]),
     Symbol(&'a str),
@@ -317,6 +337,7 @@ impl Put<'_> {
             Self::Ulong(0) => out.push(code::ULONG_ZERO),
             Self::Ulong(value @ ..256) => out.extend([code::ULONG_SMALL, value as u8]),
             Self::Ulong(value) => put_fixed(out, code::ULONG, value.to_be_bytes()),
+            Self::Int(value) => put_fixed(out, code::INT, value.to_be_bytes()),
             Self::Binary(bytes) => put_sized(out, code::BINARY8, &[bytes]),
             Self::String(bytes) => put_sized(out, code::STRING8, &[bytes]),
             Self::Symbol(text) => put_sized(out, code::SYMBOL8, &[text.as_bytes()]),

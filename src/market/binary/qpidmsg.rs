@@ -155,7 +155,7 @@ impl Decoder<'_> {
 }
 
 #[inline(always)]
-fn type_of(code: u8) -> Option<Type> {
+pub fn type_of(code: u8) -> Option<Type> {
     Some(match code {
         code::TRUE | code::FALSE | code::BOOLEAN => Type::BOOL,
         code::CHAR => Type::CHAR,
@@ -199,7 +199,7 @@ fn wide_code(kind: Type) -> u8 {
     }
 }
 
-fn elements_per_value(kind: Type) -> usize {
+pub fn elements_per_value(kind: Type) -> usize {
     match kind {
         Type::PRICE => 2,
         Type::TIME => 3,

@@ -40,11 +40,13 @@ fn message(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
         let Field { key, kind, bytes, .. } = field;
         let is_known = key.id < known::BOOK_CONTENT.end;
         match kind {
-            _ if holds_levels_or_entries(&field) && field.messages().next().is_some() => {
+            _ if holds_levels_or_entries(&field, dictionary)
+                && field.messages().next().is_some() =>
+            {
                 messages(key, field.messages(), dictionary, out)
             }
             // OpenMAMA has no empty vector of messages. An empty book is a count of 0.
-            _ if holds_levels_or_entries(&field) => {
+            _ if holds_levels_or_entries(&field, dictionary) => {
                 if key.id == known::PRICE_LEVELS
                     && *lacks_count.get_or_insert_with(|| fields.get(known::NUM_LEVELS).is_none())
                 {
@@ -70,14 +72,17 @@ fn message(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
     }
 }
 
-fn holds_levels_or_entries(field: &Field<'_>) -> bool {
+/// OpenMAMDA reads these only as vectors, although dictionaries declare some as single messages.
+fn holds_levels_or_entries(field: &Field<'_>, dictionary: &Dictionary) -> bool {
     let ids = [
         known::PRICE_LEVELS,
         known::PL_ENTRIES,
         known::BID_MARKET_ORDERS,
         known::ASK_MARKET_ORDERS,
     ];
-    ids.contains(&field.key.id) && matches!(field.kind, Type::MSG | Type::VECTOR_MSG | Type::LIST)
+    ids.contains(&field.key.id)
+        && matches!(field.kind, Type::MSG | Type::VECTOR_MSG | Type::LIST)
+        && dictionary.spelling(field.key).0 == 0
 }
 
 fn messages<'a>(

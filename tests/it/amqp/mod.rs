@@ -1,1 +1,82 @@
-//! Tests: amqp.
+//! The AMQP listener, with Qpid Proton, OpenMAMA's recorded bytes and OpenMAMA's own programs.
+
+mod programs;
+
+use std::process::Command;
+
+use crate::support::{Broker, Process, repository, tickwell};
+
+const PASSWORD: &str = "correct-horse";
+
+/// `feed` may do anything. `desk` may only subscribe to `TEST.IBM` and fetch a dictionary.
+fn users() -> String {
+    let hash =
+        Process::spawn_with_input(tickwell().arg("passwd"), PASSWORD.as_bytes()).finish().success();
+    let password = format!("password = {:?}", hash.trim());
+    let rights = r#"subscribe = ["TEST.IBM", "_MDDD.>"]"#;
+    // A debug build checks a password slowly.
+    format!(
+        "limits.login_timeout = '60s'\n[users.feed]\n{password}\n[users.desk]\n{password}\npublish = []\n{rights}"
+    )
+}
+
+/// Runs one function of a Python file in this folder against a broker with these settings.
+fn scenario(file: &str, name: &str, settings: &str) {
+    let broker = Broker::start(settings);
+    // Debian's Python is the one that sees python3-qpid-proton.
+    let mut python = Command::new("/usr/bin/python3");
+    python.arg("-B").arg(repository(&format!("tests/it/amqp/{file}.py"))).arg(name);
+    python.args([broker.amqp(), broker.nats()].map(|address| address.port().to_string()));
+    Process::spawn(python.env("PYTHONPATH", repository("")).env("TEST_PASSWORD", PASSWORD))
+        .finish()
+        .success();
+    assert!(
+        !broker.log().contains(PASSWORD) && !broker.log().contains("panicked"),
+        "{}",
+        broker.log()
+    );
+}
+
+macro_rules! scenarios {
+    ($file:ident { $($name:ident $(: $settings:expr)?,)* }) => {
+        mod $file {
+            $(#[test]
+            fn $name() {
+                super::scenario(stringify!($file), stringify!($name), &[$(String::from($settings),)? String::new()].concat());
+            })*
+        }
+    };
+}
+
+scenarios!(ordinary {
+    a_late_joiner_gets_the_merged_image_and_then_updates,
+    a_durable_keeps_what_was_not_accepted,
+    properties_and_replies_cross_to_nats_and_back,
+    get_answers_a_request,
+    large_messages_are_split_both_ways,
+    a_link_without_credit_spills_and_holds_up_no_other: "flow.max_connection_buffer_size = '16KiB'",
+    a_drain_is_answered,
+    what_cannot_be_served_is_refused_with_a_reason: "limits.max_payload = '64KiB'",
+    a_bad_frame_closes_only_its_own_connection,
+    a_client_that_wants_heartbeats_gets_them,
+    only_a_user_with_the_right_gets_in: crate::amqp::users(),
+});
+
+scenarios!(stock {
+    recorded_subscribers_get_the_image_and_then_each_update_once: "cache.md.subjects = ['TEST.>']",
+    recorded_snapshots_recaps_and_unknown_symbols_are_answered,
+    a_recorded_book_subscriber_gets_a_json_book: "cache.md.subjects = ['TEST.>']",
+    a_book_too_deep_for_one_message_comes_in_parts: "cache.md.subjects = ['TEST.>']",
+    the_publisher_is_asked_once_and_again_when_it_restarts,
+    a_gap_reaches_the_program_as_stale_status_and_then_a_recap,
+    an_initial_that_its_updates_overtook_is_followed_by_a_recap,
+    a_loss_reaches_the_program_as_stale_status_and_then_a_recap: "cache.md.subjects = ['TEST.>']
+         flow = { max_connection_buffer_size = '16KiB', store_message_to_disk = false }",
+    every_address_shape_serves_a_subscriber_that_wants_no_initial: "cache.md.subjects = ['TEST.>']",
+    a_publisher_on_a_single_address_is_found,
+    a_published_dictionary_wins_over_the_file_and_outlives_its_publisher,
+    a_source_that_is_not_cached_is_relayed: "cache.md.subjects = ['TEST.>']",
+    basic_topics_and_inboxes_cross_to_nats_and_back,
+    an_envelope_that_would_stop_a_client_goes_no_further,
+    rights_hold_and_passwords_stay_private: crate::amqp::users(),
+});

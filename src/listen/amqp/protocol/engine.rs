@@ -9,7 +9,7 @@ use super::frame::{
     self, Attach, Frame, Open, Performative, Transfer, put_frame, put_performative,
 };
 use super::session::{Link, Partial, Session, WINDOW};
-use super::{Condition, Event, Fault, LinkId};
+use super::{Condition, Event, Fault, LinkId, Settlement};
 use crate::market::binary::amqp::Put;
 
 /// OpenMAMA opens a session for each link, and up to this many.
@@ -293,14 +293,13 @@ impl Engine {
             .map_or(0, |session| session.room().min(session.link(id).credit))
     }
 
-    /// Sends a message, for which there must be [`Self::credit`]. With a `receipt` it goes
-    /// unsettled, and the receipt comes back in [`Event::Acknowledged`].
-    pub fn send(&mut self, id: LinkId, receipt: Option<u64>, message: &[u8]) {
+    /// Sends a message, for which there must be [`Self::credit`].
+    pub fn send(&mut self, id: LinkId, settlement: Settlement, message: &[u8]) {
         let Some(session) = attached(&mut self.sessions, id) else { return };
         let link = session.link(id);
         link.credit -= 1;
         link.delivery_count = link.delivery_count.wrapping_add(1);
-        session.send(id, receipt, message, &mut self.out);
+        session.send(id, settlement, message, &mut self.out);
     }
 
     /// Nothing more can be sent on the link for now. A client that asked to drain gets its answer.

@@ -96,6 +96,7 @@ pub enum Performative<'a> {
 
 pub struct Open<'a> {
     pub container: &'a [u8],
+    pub hostname: &'a [u8],
     pub max_frame_size: u32,
     pub idle_timeout_ms: u32,
 }
@@ -110,8 +111,6 @@ pub struct Attach<'a> {
     pub source: Terminus<'a>,
     pub target: Terminus<'a>,
     pub initial_delivery_count: u32,
-    /// Zero is no limit.
-    pub max_message_size: u64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -193,9 +192,10 @@ impl<'a> Performative<'a> {
 
 impl<'a> Open<'a> {
     fn read(list: Item<'a>) -> Result<Self, Malformed> {
-        let [container, _, max_frame_size, _, idle_timeout] = list.fields()?;
+        let [container, hostname, max_frame_size, _, idle_timeout] = list.fields()?;
         Ok(Self {
             container: container.bytes().unwrap_or_default(),
+            hostname: hostname.bytes().unwrap_or_default(),
             max_frame_size: optional(max_frame_size)?.unwrap_or(u32::MAX),
             idle_timeout_ms: optional(idle_timeout)?.unwrap_or(0),
         })
@@ -204,8 +204,7 @@ impl<'a> Open<'a> {
 
 impl<'a> Attach<'a> {
     fn read(list: Item<'a>) -> Result<Self, Malformed> {
-        let [name, handle, role, settle_mode, _, source, target, _, _, count, max_size] =
-            list.fields()?;
+        let [name, handle, role, settle_mode, _, source, target, _, _, count] = list.fields()?;
         Ok(Self {
             name: name.bytes().ok_or(Malformed)?,
             handle: required(handle)?,
@@ -214,7 +213,6 @@ impl<'a> Attach<'a> {
             source: Terminus::read(source)?,
             target: Terminus::read(target)?,
             initial_delivery_count: optional(count)?.unwrap_or(0),
-            max_message_size: max_size.unsigned().unwrap_or(0),
         })
     }
 

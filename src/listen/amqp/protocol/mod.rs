@@ -7,6 +7,7 @@
 mod engine;
 mod frame;
 mod handshake;
+mod message;
 mod session;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use std::borrow::Cow;
 pub use engine::Engine;
 pub use frame::Attach;
 pub use handshake::{Handshake, Step};
+pub use message::{Body, Message, put_properties};
 
 use crate::market::binary::amqp::{Malformed, Put};
 
@@ -24,7 +26,16 @@ use crate::market::binary::amqp::{Malformed, Put};
 pub struct LinkId {
     channel: u16,
     handle: u32,
-    serial: u64,
+    pub serial: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Settlement {
+    Settled,
+    /// The client settles it, and nothing depends on that.
+    Unsettled,
+    /// Unsettled, and this number comes back in [`Event::Acknowledged`].
+    Receipt(u64),
 }
 
 pub enum Event<'a> {
@@ -60,7 +71,6 @@ pub enum Condition {
     MessageSize,
     Stolen,
     Forced,
-    Internal,
 }
 
 impl Condition {
@@ -76,7 +86,6 @@ impl Condition {
             Self::MessageSize => "amqp:link:message-size-exceeded",
             Self::Stolen => "amqp:link:stolen",
             Self::Forced => "amqp:connection:forced",
-            Self::Internal => "amqp:internal-error",
         }
     }
 }
@@ -127,7 +136,7 @@ pub fn fuzz(mut bytes: &[u8]) {
                     engine.settle(link, delivery, None)
                 }
                 Event::Credit(link) if engine.credit(link) > 0 => {
-                    engine.send(link, Some(1), &[0; 2000])
+                    engine.send(link, Settlement::Receipt(1), &[0; 2000])
                 }
                 Event::Credit(link) => engine.ran_dry(link),
                 _ => {}

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 
 use super::frame::{self, Disposition, Flow, put_frame, put_performative};
-use super::{Event, LinkId};
+use super::{Event, LinkId, Settlement};
 use crate::market::binary::amqp::Put;
 
 /// The broker's own windows never close: TCP holds back a client that must wait.
@@ -95,11 +95,8 @@ impl Session {
     }
 
     pub fn on_flow(&mut self, flow: &Flow, out: &mut Vec<u8>, events: &mut Vec<Event>) {
-        // The client's figures are as of the last frame that it saw; more may be on their way.
         let was_shut = self.window == 0;
-        self.window = flow
-            .incoming_window
-            .saturating_sub(self.next_outgoing_id.wrapping_sub(flow.next_incoming_id));
+        self.window = unused(flow.incoming_window, flow.next_incoming_id, self.next_outgoing_id);
         if let Some(mut remainder) = self.remainder.take() {
             remainder.sent +=
                 self.put_frames(remainder.handle, None, &remainder.bytes[remainder.sent..], out);
@@ -111,8 +108,7 @@ impl Session {
             .filter(|link| !link.detaching);
         let handle = link.as_ref().map(|link| link.id.handle);
         if let (Some(link), Some(credit)) = (link.filter(|link| link.outgoing), flow.link_credit) {
-            link.credit =
-                credit.saturating_sub(link.delivery_count.wrapping_sub(flow.delivery_count));
+            link.credit = unused(credit, flow.delivery_count, link.delivery_count);
             link.drain = flow.drain;
             events.push(Event::Credit(link.id));
         }
@@ -125,13 +121,25 @@ impl Session {
         }
     }
 
-    /// Starts a message, for which there must be [`Self::room`]. With a receipt it goes unsettled.
-    pub fn send(&mut self, link: LinkId, receipt: Option<u64>, message: &[u8], out: &mut Vec<u8>) {
+    /// Starts a message, for which there must be [`Self::room`].
+    pub fn send(
+        &mut self,
+        link: LinkId,
+        settlement: Settlement,
+        message: &[u8],
+        out: &mut Vec<u8>,
+    ) {
         let delivery = self.next_delivery;
         self.next_delivery += 1;
-        self.unsettled.extend(receipt.map(|receipt| (delivery, (link, receipt))));
-        let sent =
-            self.put_frames(link.handle, Some((delivery as u32, receipt.is_none())), message, out);
+        if let Settlement::Receipt(receipt) = settlement {
+            self.unsettled.insert(delivery, (link, receipt));
+        }
+        let sent = self.put_frames(
+            link.handle,
+            Some((delivery as u32, settlement == Settlement::Settled)),
+            message,
+            out,
+        );
         if sent < message.len() {
             self.remainder =
                 Some(Remainder { handle: link.handle, bytes: message[sent..].to_vec(), sent: 0 });
@@ -203,4 +211,9 @@ impl Session {
             put_performative(out, self.channel, frame::DISPOSITION, &fields);
         }
     }
+}
+
+/// What is left of an allowance that the client made when it had `seen` so many of those `sent`.
+fn unused(allowed: u32, seen: u32, sent: u32) -> u32 {
+    allowed.saturating_sub((sent.wrapping_sub(seen) as i32).max(0) as u32)
 }

@@ -60,7 +60,7 @@ struct Broker {
 
 impl Broker {
     fn after(frames: &[Vec<u8>]) -> Self {
-        let open = Open { container: b"", max_frame_size: 512, idle_timeout_ms: 0 };
+        let open = Open { container: b"", hostname: b"", max_frame_size: 512, idle_timeout_ms: 0 };
         let engine = Engine::new(Vec::new(), "test", &open, MAX_MESSAGE_SIZE);
         let mut broker =
             Self { engine, links: vec![], messages: vec![], receipts: vec![], faults: vec![] };
@@ -101,7 +101,7 @@ fn sent(mut bytes: &[u8]) -> Vec<Performative<'_>> {
 fn credit_counts_messages_that_the_client_has_not_seen_yet() {
     let mut broker = Broker::after(&[begin(100), attach(0, true), flow(0, 100, 0, 3, false)]);
     let link = broker.links[0];
-    (0..3).for_each(|_| broker.engine.send(link, None, b"x"));
+    (0..3).for_each(|_| broker.engine.send(link, Settlement::Settled, b"x"));
     assert_eq!(broker.engine.credit(link), 0);
     broker.feed(&flow(1, 100, 1, 3, false)).unwrap();
     assert_eq!(broker.engine.credit(link), 1);
@@ -113,7 +113,7 @@ fn credit_counts_messages_that_the_client_has_not_seen_yet() {
 fn a_drain_uses_up_the_credit_and_is_answered_once() {
     let mut broker = Broker::after(&[begin(100), attach(0, true), flow(0, 100, 0, 10, true)]);
     let link = broker.links[0];
-    broker.engine.send(link, None, b"x");
+    broker.engine.send(link, Settlement::Settled, b"x");
     broker.engine.ran_dry(link);
     broker.engine.ran_dry(link);
     let [Performative::Transfer(_), Performative::Flow(answer)] = &sent(&broker.engine.out)[..]
@@ -168,7 +168,9 @@ fn unfinished_messages_are_limited_over_all_links() {
 #[test]
 fn released_messages_are_not_acknowledged() {
     let mut broker = Broker::after(&[begin(100), attach(0, true), flow(0, 100, 0, 10, false)]);
-    (10..15).for_each(|receipt| broker.engine.send(broker.links[0], Some(receipt), b"x"));
+    (10..15).for_each(|receipt| {
+        broker.engine.send(broker.links[0], Settlement::Receipt(receipt), b"x")
+    });
     let frames = [
         disposition(3, 3, frame::RELEASED),
         disposition(1, 2, frame::ACCEPTED),
@@ -224,7 +226,7 @@ proptest! {
         for &window in windows.iter().cycle().take(50) {
             broker.feed(&flow(frames_seen, window, 0, 100, false)).unwrap();
             while broker.engine.credit(link) > 0 && let Some(message) = unsent.next() {
-                broker.engine.send(link, None, message);
+                broker.engine.send(link, Settlement::Settled, message);
             }
             let out = std::mem::take(&mut broker.engine.out);
             prop_assert!(sent(&out).len() <= window as usize);

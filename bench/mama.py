@@ -16,7 +16,7 @@ def amqp_list(items: Sequence[bytes]) -> bytes:
 
 
 def _qpid_vector(messages: Sequence[Fields]) -> bytes:
-    body = b"\xd0" + b"".join(_qpid_fields(message)[1:] for message in messages)
+    body = b"\xd0" + b"".join(qpid_fields(message)[1:] for message in messages)
     return struct.pack(">BII", 0xF0, len(body) + 4, len(messages)) + body
 
 
@@ -26,11 +26,12 @@ _QPID: dict[str, Callable[[Any], list[bytes]]] = {
     "F64": lambda value: [struct.pack(">Bd", 0x82, value)],
     "CHAR": lambda value: [struct.pack(">BI", 0x73, ord(value))],
     "PRICE": lambda value: [struct.pack(">Bd", 0x82, value), bytes([0x50, VALID_TWO_PLACES])],
+    "STRING": lambda value: [bytes([0xA1, len(value)]) + value],
     "VECTOR_MSG": lambda value: [_qpid_vector(value)],
 }
 
 
-def _qpid_fields(fields: Fields) -> bytes:
+def qpid_fields(fields: Fields) -> bytes:
     return amqp_list(
         [
             amqp_list([b"\xa1\x01\0", struct.pack(">BH", 0x60, fid), *_QPID[kind](value)])
@@ -40,7 +41,7 @@ def _qpid_fields(fields: Fields) -> bytes:
 
 
 def qpidmsg(fields: Fields) -> bytes:
-    return b"Q\0\x53\x70\x45\0\x53\x73\x45\0\x53\x77" + _qpid_fields(fields)
+    return b"Q\0\x53\x70\x45\0\x53\x73\x45\0\x53\x77" + qpid_fields(fields)
 
 
 def _sized(content: bytes) -> bytes:

@@ -181,6 +181,6 @@ CASES = [
             partial(openmama, "merge", quotes, lambda: QUOTES),
         ],
         1400,
-        "For the merge OpenMAMA does not even decode: it runs `mamaMsg_applyMsg` on ready messages.",
+        "In the merge OpenMAMA does not decode: it runs `mamaMsg_applyMsg` on ready messages.",
     ),
 ]

@@ -124,8 +124,10 @@ async fn greet(
     writer: &mut (impl AsyncWrite + Unpin),
     out: &mut Vec<u8>,
     ends: Ends,
-    listener: &Listener, user_is_known: &Notify) -> Result<LoggedIn, End> {
- let (mut handshake, mut account) = (Handshake::default(), None);
+    listener: &Listener,
+    user_is_known: &Notify,
+) -> Result<LoggedIn, End> {
+    let (mut handshake, mut account) = (Handshake::default(), None);
     let fault = loop {
         let mut unread = input.unread();
         let step = handshake.step(&mut unread, out);

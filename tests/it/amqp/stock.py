@@ -129,8 +129,10 @@ class Recording:
         return sent[sent.index(b"_INBOX.") :][:43].decode()
 
     def attach_topic_links(self):
+        """Then renews the reply link's credit, as the client does when that link is used."""
         while self.frames and self.frames[0]["frame"] in ("begin", "attach", "flow"):
             self.play(1)
+        self.wires[min(self.wires)].grant(0, 0, 100)
 
     def next(self):
         return self.wires[min(self.wires)].message()

@@ -162,7 +162,9 @@ impl Exchange {
             if is_running { Purpose::Recap } else { Purpose::Subscribe },
         );
         let listeners = desk.map_or(&[][..], |desk| &desk.listeners);
-        let may_publish = |stranger: &&(_, _, Millis)| listeners.is_empty() && now >= stranger.2 + PROBE_AGES.start;
+        let may_publish = |stranger: &&(_, _, Millis)| {
+            listeners.is_empty() && now >= stranger.2 + PROBE_AGES.start
+        };
         let strangers = state.strangers.iter().filter(may_publish).map(|stranger| &stranger.0);
         let posts: Vec<Post> = listeners.iter().chain(strangers).cloned().collect();
         self.put(request, &posts, state, now)
@@ -309,10 +311,16 @@ impl Exchange {
         let unserved = state.desks.iter().filter(|(name, desk)| {
             !young.is_empty() && desk.listeners.is_empty() && !name.starts_with(DICTIONARY_REQUESTS)
         });
-        let wanted: Vec<Vec<_>> = unserved.map(|(name, desk)| desk.requests(name).collect()).collect();
+        let wanted: Vec<Vec<_>> =
+            unserved.map(|(name, desk)| desk.requests(name).collect()).collect();
         drop(state);
-        let is_missing = |request: &Request| self.held(&request.subject).is_none_or(|held| held.suspicion.is_some());
-        for request in wanted.into_iter().flat_map(|requests| requests.into_iter().filter(is_missing).take(PROBES_PER_DESK)) {
+        let is_missing = |request: &Request| {
+            self.held(&request.subject).is_none_or(|held| held.suspicion.is_some())
+        };
+        for request in wanted
+            .into_iter()
+            .flat_map(|requests| requests.into_iter().filter(is_missing).take(PROBES_PER_DESK))
+        {
             self.put(request, &young, &mut self.state.lock(), now);
         }
     }

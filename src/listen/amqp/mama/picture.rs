@@ -40,7 +40,8 @@ pub fn image_header(image: &FieldList, is_suspect: bool, as_recap: bool) -> Stam
     };
     let mut stamps = header(msg_type, if is_suspect { Status::POSSIBLY_STALE } else { Status::OK });
     // Programs read the number without looking whether there is one.
-    stamps.extend(image.number(fields::SEQ_NUM).is_none().then_some((fields::SEQ_NUM, Put::Uint(0))));
+    stamps
+        .extend(image.number(fields::SEQ_NUM).is_none().then_some((fields::SEQ_NUM, Put::Uint(0))));
     stamps
 }
 

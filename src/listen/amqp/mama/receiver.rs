@@ -206,7 +206,7 @@ impl Receiver {
             Command::Ask(request) => self.ask(&request, transport, outlet),
             Command::Serve { request, inbox, payload } => {
                 let stays_stranger = self.is_stranger && request.content == Content::Dictionary;
-if std::mem::take(&mut self.is_stranger) {
+                if std::mem::take(&mut self.is_stranger) {
                     self.exchange.remove_stranger(&self.post);
                 }
                 match self.serve(&request, inbox.as_deref(), payload, client, outlet) {
@@ -214,7 +214,9 @@ if std::mem::take(&mut self.is_stranger) {
                         transport.note_requested(&request.subject, self.post.link)
                     }
                     Ok(()) => {}
-                    Err(refusal) => inbox.iter().for_each(|inbox| refuse(inbox, &request.subject, &refusal, outlet)),
+                    Err(refusal) => inbox
+                        .iter()
+                        .for_each(|inbox| refuse(inbox, &request.subject, &refusal, outlet)),
                 }
                 // Publishers fetch dictionaries too, but none is to be asked its own question.
                 if stays_stranger {

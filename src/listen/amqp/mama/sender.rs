@@ -166,7 +166,7 @@ impl Sender {
                     self.exchange.name_source(source_of(&request.desk));
                 }
                 let is_ours = match request.content {
-                    Content::Dictionary => true,,
+                    Content::Dictionary => true,
                     Content::Other => false,
                     Content::Fields | Content::Book => self.exchange.is_cached(&request.subject),
                 };

@@ -108,7 +108,7 @@ async fn converse(url: String) -> Result<Value, async_nats::Error> {
 }
 
 fn joins_late(mut example: Command) {
-    let broker = Broker::start("");
+    let mut broker = Broker::start("");
     let mut feed = broker.client();
     feed.publish("md.A", r#"{"MdMsgType":"INITIAL","MdSeqNum":1,"wBidPrice":1.5,"wAskPrice":9.5}"#);
     feed.publish("md.A", r#"{"MdMsgType":"QUOTE","MdSeqNum":2,"wBidPrice":2.5}"#);
@@ -128,6 +128,10 @@ fn joins_late(mut example: Command) {
     wait_until("the last update", || joiner.stdout().ends_with("deleted\n"));
     let output = joiner.stdout();
     assert_eq!(output.lines().filter(|line| !line.starts_with('{')).collect::<Vec<_>>(), expected);
+
+    // A parting `-ERR` would make nats-py close for good.
+    broker.restart_on_same_ports();
+    wait_until("a second start", || joiner.stdout().matches("end-of-images").count() == 2);
 }
 
 #[test]

@@ -9,6 +9,7 @@ import json
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -30,9 +31,19 @@ def seeds() -> dict[str, list[bytes]]:
     """Good inputs to start from, by target."""
     messages = [json.dumps(case["messages"][-1]).encode() for case in cases("book-cases")[:60]]
     backup = read("tests/fixtures/data/0.1.0/images")
+    payloads = [bytes.fromhex(case["hex"]) for case in cases("openmama/payloads")]
+    conversations: dict[tuple[str, int], bytes] = defaultdict(bytes)
+    for frame in cases("openmama/clients"):
+        conversations[frame["conversation"], frame["connection"]] += bytes.fromhex(frame["hex"])
     return {
+        "amqp": [*conversations.values(), *payloads],
         "backup": [backup],
-        "binary": [bytes.fromhex(case["hex"]) for case in cases("openmama/payloads")],
+        "binary": payloads,
+        "bus": [
+            b"1f ffffffffffff 0=1 1=2a",
+            b'{"format":1,"answer":{"page":{"progress":[],"publishers":[1],"checksum":0}}}\n',
+            b"NATS/1.0\r\nDesk: rates\r\n\r\n",
+        ],
         "config": [
             b"[flow]\nPublishWait = 50\n[limits]\nmax_payload = '2MiB'\n"
             b"[cache.a]\nsubjects = ['a.>']\nlifetime = '5s'\n[vpn.b.bus]\nservers = ['nats://a:1']",

@@ -2,9 +2,11 @@
 
 pub use crate::broker::headers::fuzz as headers;
 pub use crate::broker::options::fuzz as options;
+pub use crate::bus::wire::fuzz as bus;
 pub use crate::cache::fuzz as image;
 pub use crate::cli::recording::fuzz as recording;
 pub use crate::config::fuzz as config;
+pub use crate::listen::amqp::fuzz as amqp;
 pub use crate::listen::nats::parse::fuzz as nats;
 pub use crate::market::binary::fuzz as binary;
 pub use crate::market::dictionary::fuzz as dictionary;

@@ -152,7 +152,7 @@ impl Links {
     /// When [`Self::gather`] has work that nothing will announce.
     pub fn next_turn(&self, now: Millis) -> Option<Millis> {
         let has_replies = self.replies.is_some() && self.replies_wait_for.is_none();
-        let is_due = has_replies || !self.ready.is_empty() || !self.ended.is_empty();
+        let is_due = has_replies || !self.ready.is_empty();
         if is_due { Some(now) } else { (!self.waiting.is_empty()).then_some(self.next_tick) }
     }
 
@@ -203,6 +203,7 @@ impl Links {
                         &Fault::new(Condition::Stolen, "the subscription was ended or taken over"),
                     );
                     self.ended.push(serial);
+                    self.owner.outbox.wake();
                 }
                 has_more
             }

@@ -59,6 +59,7 @@ scenarios!(ordinary {
     what_cannot_be_served_is_refused_with_a_reason: "limits.max_payload = '64KiB'",
     a_bad_frame_closes_only_its_own_connection,
     a_client_that_wants_heartbeats_gets_them,
+    a_durable_that_is_taken_over_is_detached,
     only_a_user_with_the_right_gets_in: crate::amqp::users(),
 });
 
@@ -73,6 +74,7 @@ scenarios!(stock {
     a_loss_reaches_the_program_as_stale_status_and_then_a_recap: "cache.md.subjects = ['TEST.>']
          flow = { max_connection_buffer_size = '16KiB', store_message_to_disk = false }",
     every_address_shape_serves_a_subscriber_that_wants_no_initial: "cache.md.subjects = ['TEST.>']",
+    an_address_can_ask_for_conflation: "cache.md.subjects = ['TEST.>']",
     a_publisher_on_a_single_address_is_found,
     a_published_dictionary_wins_over_the_file_and_outlives_its_publisher,
     a_source_that_is_not_cached_is_relayed: "cache.md.subjects = ['TEST.>']",

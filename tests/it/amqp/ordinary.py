@@ -2,7 +2,7 @@
 
 import json
 
-from harness import CLOSE, HEADER, OPEN, PASSWORD, SCENARIO, URL, Feed, Wire, equal
+from harness import CLOSE, DETACH, HEADER, OPEN, PASSWORD, SCENARIO, URL, Feed, Wire, equal
 from proton import ConnectionException, Delivery, Message, uint
 from proton.utils import BlockingConnection, LinkDetached, SyncRequestResponse
 
@@ -72,6 +72,15 @@ def a_durable_keeps_what_was_not_accepted():
     equal((again.body, again.durable), (b"2", True))
     equal(again.properties["Tickwell-Redelivered"], "true")
     equal(take(receiver)[1], 4)
+
+
+def a_durable_that_is_taken_over_is_detached():
+    first, second = Wire(), Wire()
+    for wire in (first, second):
+        wire.attach("$SUB.durable=desk.orders.>", 10)
+        equal(json.loads(wire.message().body)["event"], "start")
+    equal(json.loads(first.message().body), {"event": "replaced"})
+    equal(first.until(DETACH)[2].value[0], "amqp:link:stolen")
 
 
 def properties_and_replies_cross_to_nats_and_back():

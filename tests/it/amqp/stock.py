@@ -307,6 +307,20 @@ def every_address_shape_serves_a_subscriber_that_wants_no_initial():
         client.close()
 
 
+def an_address_can_ask_for_conflation():
+    feed, client = with_quote(), Program(prefix="tickwell/interval=200ms")
+    inbox = client.ask("IBM")
+    check(client.next(), inbox, INITIAL, OK, 41)
+    quotes = ({"MdMsgType": "QUOTE", "MdSeqNum": n, "wBidPrice": n} for n in range(42, 142))
+    feed.send(b"".join(pub(b"TEST.IBM", json.dumps(quote).encode()) for quote in quotes))
+    seq, messages = 41, 0
+    while seq < 141:
+        fields = by_fid(client.next().body)
+        seq, messages = seq + fields.get(22, 1), messages + 1
+        equal((fields[2], fields[10], fields[BID]), (OK, seq, seq))
+    assert messages < 100
+
+
 def a_publisher_on_a_single_address_is_found():
     publisher, client = Program(prefix="tickwell"), Program(prefix="tickwell")
     inbox = client.ask("IBM")

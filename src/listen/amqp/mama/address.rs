@@ -72,8 +72,13 @@ fn is_uuid(text: &[u8]) -> bool {
 
 /// The link address in a URL. What precedes it holds the client's password, and goes no further.
 pub fn in_url(url: &[u8]) -> &[u8] {
-    let Some(scheme_end) = memchr::memmem::find(url, b"://") else { return url };
-    split_at_slash(&url[scheme_end + 3..]).map_or(&[], |(_, address)| address)
+    let from_host = match memchr::memmem::find(url, b"://") {
+        Some(scheme_end) => &url[scheme_end + 3..],
+        // Proton takes a URL with no scheme too.
+        None if split_at_slash(url).is_some_and(|(host, _)| host.contains(&b'@')) => url,
+        None => return url,
+    };
+    split_at_slash(from_host).map_or(&[], |(_, address)| address)
 }
 
 #[cfg(test)]
@@ -108,5 +113,6 @@ mod tests {
     fn the_password_stays_behind() {
         assert_eq!(in_url(b"amqp://user:secret@host:5672/MAMA/a@b"), b"MAMA/a@b");
         assert_eq!(in_url(b"amqp://user:secret@host:5672"), b"");
+        assert_eq!(in_url(b"user:secret@host/MAMA/a"), b"MAMA/a");
     }
 }

@@ -175,6 +175,13 @@ impl Instance {
         }
     }
 
+    /// Starts a copy afresh, once the peer too has had time to mark what this node just marked.
+    pub fn restart_copy(&mut self, now: Millis) {
+        if let Some(recovery) = self.recovery.as_mut().filter(|recovery| recovery.copy.is_some()) {
+            (recovery.copy, recovery.not_before) = (None, now + SETTLE);
+        }
+    }
+
     pub fn give_up_copy(&mut self, why: &str, now: Millis) {
         let Some(copy) = self.recovery.as_mut().and_then(|r| r.copy.take()) else { return };
         self.failed.retain(|&(_, at)| now < at + RETRY);

@@ -30,6 +30,8 @@ pub struct Origin {
     received: Vec<u64>,
     pub heard: Millis,
     pub silent: bool,
+    /// Nothing of it has come since it was last found silent.
+    written_off: bool,
     pub beat: Option<Beat>,
     /// This node has been connected ever since that beat.
     follows_beats: bool,
@@ -137,6 +139,7 @@ impl Ledger {
             received: vec![0; self.own_lanes],
             heard: now,
             silent: false,
+            written_off: false,
             beat: None,
             follows_beats: false,
         }))
@@ -145,6 +148,7 @@ impl Ledger {
     /// Notes a numbered message, and returns whether it is the one that was due.
     pub fn receive(&mut self, lane: usize, id: OriginId, number: u64, now: Millis) -> bool {
         self.origin(id, now).is_ok_and(|origin| {
+            (origin.heard, origin.written_off) = (now, false);
             std::mem::replace(&mut origin.received[lane], number).checked_add(1) == Some(number)
         })
     }
@@ -170,6 +174,8 @@ impl Ledger {
             }
         }
         origin.silent = beat.leaving || (origin.silent && beat.backlog);
+        origin.written_off |= beat.leaving;
+        origin.written_off &= origin.silent;
         (origin.heard, origin.follows_beats, origin.beat) = (now, true, Some(beat));
         Ok(found)
     }
@@ -179,7 +185,8 @@ impl Ledger {
         self.origins.retain(|_, origin| now < origin.heard + MEMORY);
         let overdue = self.origins.iter_mut().filter(|(_, origin)| now >= origin.heard + SILENCE);
         let fresh = overdue.filter_map(|(&id, origin)| {
-            (!std::mem::replace(&mut origin.silent, true)).then_some(id)
+            origin.silent = true;
+            (!std::mem::replace(&mut origin.written_off, true)).then_some(id)
         });
         fresh.collect()
     }
@@ -279,6 +286,16 @@ mod tests {
         assert_eq!(gaps, [false, false, true, false]);
         reader.excuse_silence(0);
         assert!(!gap(&mut reader, 2, 20));
+    }
+
+    #[test]
+    fn an_origin_that_falls_silent_again_during_its_backlog_is_found_again() {
+        let (sender, mut reader) = pair();
+        for round in 0..2 {
+            reader.receive(0, sender.id, round + 1, round * SILENCE);
+            assert_eq!(reader.expire((round + 1) * SILENCE), [sender.id]);
+            assert!(reader.expire((round + 1) * SILENCE).is_empty());
+        }
     }
 
     #[test]

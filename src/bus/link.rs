@@ -188,6 +188,7 @@ impl Link {
         detail["suspect"] =
             vpn.mark_suspect(reason, |_, image| image.publisher == publisher).into();
         vpn.monitor().raise("bus", || detail);
+        self.instances.iter_mut().for_each(|instance| instance.restart_copy(clock::now()));
     }
 
     /// Notices a reconnect, a drop inside the client library, or that this process stood still.

@@ -95,6 +95,20 @@ fn a_node_that_stops_cleanly_leaves_its_subjects_good() {
 }
 
 #[test]
+fn a_message_too_large_for_the_bus_is_a_loss_that_a_copy_mends() {
+    let server = NatsServer::start();
+    let [a, b] = start_nodes([(&*server.url(), ""); 2]);
+    let large = json!({"MdMsgType": "QUOTE", "wBidPrice": 2, "text": "x".repeat(1_500_000)});
+    publish(&mut feed(&a, &b), "md.X", &large.to_string());
+    wait_for_image(&mut b.client(), "md.X", "ok", Some(2));
+    assert_eq!(counter(&a, "bus_messages_unsent"), 1);
+    wait_for("an answer on the bus", || {
+        let reply = server.client().request("$GET.md.X", "");
+        reply.status.is_none().then(|| assert_eq!(reply.json()["error"]["code"], "too-large"))
+    });
+}
+
+#[test]
 fn a_node_that_the_server_dropped_as_slow_copies_what_it_missed() {
     let config = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&config, "max_payload: 128KB\nmax_pending: 1MB\nwrite_deadline: \"200ms\"")

@@ -1,0 +1,143 @@
+"""Nodes on a nats-server: keeping up with it, copying a peer, and taking over from one."""
+
+import time
+
+from bench import quotes
+from bench.case import Case, Figures, Row
+from bench.lab import Lab, Process, checked, wait_for
+from bench.loads import Run, quote_options
+from bench.wire import pub, require
+
+SUBJECTS = 10_000
+SECTION = "Clusters"
+
+
+def node(lab: Lab, server: Process, name: str) -> Process:
+    settings = f'name = "{name}"\nsave_interval = "0s"\n[bus]\nservers = ["{server.url}"]'
+    return lab.tickwell(settings, data=name)
+
+
+def counter(lab: Lab, broker: Process, name: str) -> int:
+    client = lab.connect(broker)
+    count = int(client.request(b"$TICKWELL.stats").json()["counters"][name])
+    client.close()
+    return count
+
+
+def wait_for_import(lab: Lab, broker: Process, sent: int) -> None:
+    require(counter(lab, broker, "bus_losses") == 0, "the node lost messages")
+    wait_for("the last message", lambda: counter(lab, broker, "bus_messages_in") >= sent)
+    require(counter(lab, broker, "bus_losses") == 0, "the node lost messages")
+
+
+def server_alone(lab: Lab) -> Figures:
+    report = lab.loadgen("fanout", lab.nats_server(), **quote_options(SUBJECTS))
+    return {"cpu": report["server_cpu_ns_per_msg"], "rate": report["delivered_per_sec"]}
+
+
+def importing(lab: Lab) -> Figures:
+    """The feed is paced by another subscriber, so a node that cannot keep up loses messages."""
+    server = lab.nats_server()
+    broker = node(lab, server, "a")
+    before = broker.cpu_ns()
+    report = lab.loadgen("fanout", server, **quote_options(SUBJECTS))
+    wait_for_import(lab, broker, report["sent"])
+    cpu = (broker.cpu_ns() - before) / report["sent"]
+    quotes.verify(lab, broker, report["sent"], SUBJECTS)
+    return {"cpu": cpu, "rate": report["delivered_per_sec"]}
+
+
+def through_a_node(lab: Lab) -> Figures:
+    server = lab.nats_server()
+    nodes = [node(lab, server, name) for name in "ab"]
+    before = [broker.cpu_ns() for broker in nodes]
+    report = lab.loadgen("fanout", nodes[0], rate=100_000, **quote_options(SUBJECTS))
+    wait_for_import(lab, nodes[1], report["sent"])
+    out, into = ((n.cpu_ns() - at) / report["sent"] for n, at in zip(nodes, before, strict=True))
+    quotes.verify(lab, nodes[1], report["sent"], SUBJECTS)
+    return {"out": out, "in": into}
+
+
+def copying(images: int) -> Run:
+    def run(lab: Lab) -> Figures:
+        server = lab.nats_server()
+        peer = node(lab, server, "a")
+        options = quote_options(images) | {"count": images, "secs": 120}
+        lab.loadgen("fanout", peer, **options)
+        wait_for("the export", lambda: counter(lab, peer, "bus_messages_out") >= images)
+        seconds = 2 + images // 125_000
+        feed = lab.start_loadgen("latency", peer, rate=10_000, prefix="md.live", secs=seconds)
+        began = time.monotonic()
+        joiner = node(lab, server, "b")
+        joiner.wait_for_log("copied from a peer")
+        took = time.monotonic() - began
+        report = checked(feed)
+        require(counter(lab, joiner, "bus_images_copied") == images, "images are missing")
+        sample = quotes.subjects(images)[:: images // 1000]
+        require(len(list(quotes.get_all(lab.connect(joiner), sample))) == 1000, "a wrong copy")
+        return {"seconds": took, "silence": report["longest_silence_ms"]}
+
+    return run
+
+
+def failover(lab: Lab) -> Figures:
+    """The time from a kill to the first request after which 100 in a row are answered."""
+    server = lab.nats_server()
+    nodes = [node(lab, server, name) for name in "ab"]
+    client = lab.connect(server)
+    client.send(pub(b"md.S0", quotes.encode(quotes.image(0))))
+    for broker in nodes:
+        wait_for_import(lab, broker, 1)
+    inbox, killed = client.reply_subject(), time.monotonic()
+    nodes[0].kill()
+
+    def all_answered() -> float | None:
+        asked = time.monotonic()
+        client.early.clear()
+        client.send(pub(b"$GET.md.S0", reply=inbox) * 100)
+        time.sleep(0.05)
+        client.flush()
+        return asked if sum(quotes.OK in m.headers for m in client.early) == 100 else None
+
+    return {"ms": (wait_for("the other node", all_answered) - killed) * 1000}
+
+
+PER_MESSAGE = "ns CPU per message"
+COPY = "Copying 1 million images"
+
+CASES = [
+    Case(
+        "bus",
+        SECTION,
+        {"Tickwell": importing, "nats-server": server_alone, "two nodes": through_a_node},
+        [
+            Row("Quotes from the bus, merged", "cpu", PER_MESSAGE, peer="nats-server", target=1),
+            Row("The same, taken without loss", "rate", "a second", base="nats-server"),
+            Row("Quotes merged and sent to the bus", "out", PER_MESSAGE, ours="two nodes"),
+            Row("The same, merged by another node", "in", PER_MESSAGE, ours="two nodes"),
+        ],
+        rounds=2,
+        note="A node keeps up with nats-server if it needs less CPU time for a message than the "
+        "server does for one subscriber. In its own run it is the second subscriber of a feed "
+        "that runs flat out. Through a node the feed is 100,000 a second.",
+    ),
+    Case(
+        "copy",
+        SECTION,
+        {"100,000": copying(100_000), "1 million": copying(1_000_000)},
+        [
+            Row(COPY, "seconds", "s", ours="1 million", base="100,000", at_most=12),
+            Row("The peer's longest pause meanwhile", "silence", "ms", ours="1 million"),
+        ],
+        rounds=1,
+        note="From starting a node until it answers, with images of 40 fields. The peer delivers "
+        "10,000 messages a second meanwhile.",
+    ),
+    Case(
+        "failover",
+        SECTION,
+        {"Tickwell": failover},
+        [Row("Requests answered again after a node is killed", "ms", "ms", at_most=2000)],
+        rounds=1,
+    ),
+]

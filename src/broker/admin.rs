@@ -337,16 +337,14 @@ impl Admin {
         }
     }
 
-    /// This node's latest, oldest first.
+    /// The latest of this node and of those on its bus, oldest first.
     pub fn events(&self) -> Result<Vec<EventReport>, Refusal> {
         self.require_admin()?;
-        Ok(self
-            .vpn
-            .monitor()
-            .recent()
-            .into_iter()
-            .map(|event| EventReport::new(&self.vpn, event))
-            .collect())
+        let own = self.vpn.monitor().recent().into_iter();
+        let mut events: Vec<_> = own.map(|event| EventReport::new(&self.vpn, event)).collect();
+        events.extend(self.vpn.remote.get().into_iter().flat_map(|remote| remote.events()));
+        events.sort_by_key(|event| event.unix_ms);
+        Ok(events)
     }
 }
 

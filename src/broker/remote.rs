@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::headers::Instructions;
 use super::ingest::Place;
-use super::report::{Health, InstanceReport};
+use super::report::{EventReport, Health, InstanceReport};
 use super::requests::Reserved;
 use super::{Account, Batch, Message, ReplyPath, Vpn};
 use crate::cache::{Effect, Image, Problem, Reason, Source};
@@ -27,6 +27,9 @@ pub trait Remote: Send + Sync {
 
     /// Every instance that is known, this node's included.
     fn instances(&self) -> Vec<InstanceReport>;
+
+    /// The other nodes' latest events.
+    fn events(&self) -> Vec<EventReport>;
 }
 
 /// Whether `subject` is one of the broker's own, and so never an ordinary message's.

@@ -16,7 +16,8 @@ use super::wire::{self, DIRECT, OriginId, Progress, STAMP, Stamp};
 use crate::broker::headers::Instructions;
 use crate::broker::options::Event;
 use crate::broker::{
-    Batch, Counter, Delivery, DeliveryKind, Message, RECAP_PREFIX, Session, is_reserved,
+    Batch, Counter, Delivery, DeliveryKind, EVENT_PREFIX, Message, RECAP_PREFIX, Session,
+    is_reserved,
 };
 use crate::cache::Reason;
 use crate::clock::{self, Millis};
@@ -147,6 +148,9 @@ impl Link {
         let stamp = stamp.and_then(|stamp| Stamp::read(stamp.as_str(), 0));
         let Some(stamp) = stamp.filter(|stamp| stamp.space == self.shared.space) else { return };
         let (subject, payload) = (message.subject.as_bytes(), &message.payload[..]);
+        if subject.starts_with(EVENT_PREFIX) {
+            self.shared.keep_event(payload);
+        }
         let publisher_is_gone = || {
             let body = serde_json::from_slice::<serde_json::Value>(payload).unwrap_or_default();
             body["reason"] == Reason::PublisherGone.name()

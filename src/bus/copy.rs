@@ -301,6 +301,7 @@ impl Link {
             self.shared.vpn.act_on_images(was_deleted, |batch, place| batch.remove(place));
         }
         self.instances[number].whole_since = copy.whole_since;
+        self.instances[number].failures = 0;
         self.instances[number].serve("copied from a peer", now);
     }
 }

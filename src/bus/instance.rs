@@ -18,8 +18,9 @@ use crate::clock::Millis;
 
 /// Time for new subscriptions to spread through the bus, and for the peers to answer a beat.
 pub const SETTLE: Millis = 300;
-/// The pause before a peer whose copy failed is tried again.
-const RETRY: Millis = 30_000;
+/// The pause before a peer whose copy failed is tried again. It doubles with each failure.
+const RETRY: Millis = 2000;
+const MAX_DOUBLINGS: u32 = 5;
 
 /// What an instance holds while it does not answer.
 pub struct Recovery {
@@ -39,7 +40,10 @@ pub struct Instance {
     has_served: bool,
     last_loss: Option<Millis>,
     pub whole_since: Millis,
+    /// Peers that are passed over, and until when.
     failed: Vec<(OriginId, Millis)>,
+    /// Copies that failed since the last that did not.
+    pub failures: u32,
     listening: Option<AbortOnDropHandle<()>>,
 }
 
@@ -58,6 +62,7 @@ impl Instance {
             last_loss: None,
             whole_since: now,
             failed: Vec::new(),
+            failures: 0,
             listening: None,
         }
     }
@@ -147,7 +152,7 @@ impl Instance {
 
     /// The serving peer that has been whole the longest, and since when.
     pub fn best_peer(&self, ledger: &Ledger, now: Millis) -> Option<(Millis, OriginId)> {
-        let has_failed = |id| self.failed.iter().any(|&(peer, at)| peer == id && now < at + RETRY);
+        let has_failed = |id| self.failed.iter().any(|&(peer, until)| peer == id && now < until);
         let heard = ledger.origins.iter().filter(|&(&id, o)| !o.silent && !has_failed(id));
         let peers = heard.filter_map(|(&id, origin)| {
             let mut instances = origin.beat.as_ref()?.instances.iter();
@@ -184,8 +189,9 @@ impl Instance {
 
     pub fn give_up_copy(&mut self, why: &str, now: Millis) {
         let Some(copy) = self.recovery.as_mut().and_then(|r| r.copy.take()) else { return };
-        self.failed.retain(|&(_, at)| now < at + RETRY);
-        self.failed.push((copy.peer, now));
+        self.failed.retain(|&(_, until)| now < until);
+        self.failed.push((copy.peer, now + (RETRY << self.failures.min(MAX_DOUBLINGS))));
+        self.failures += 1;
         self.tell("copy-failed", why);
     }
 }

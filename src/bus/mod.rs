@@ -16,6 +16,7 @@ mod requests;
 mod view;
 pub mod wire;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -23,6 +24,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use async_nats::Subscriber;
 use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
@@ -32,7 +34,7 @@ use self::link::Link;
 use self::patterns::{Carried, INTERNAL};
 use self::requests::Request;
 use self::view::{Handle, View};
-use crate::broker::report::Health;
+use crate::broker::report::{EventReport, Health};
 use crate::broker::{Counter, Vpn};
 use crate::listen::socket::Context;
 use crate::settings;
@@ -62,6 +64,8 @@ struct Shared {
     connection: Connection,
     inbox: mpsc::Sender<Input>,
     view: ArcSwap<View>,
+    /// The other nodes' latest.
+    events: Mutex<VecDeque<EventReport>>,
     /// When the link last ran. A node that was frozen must not answer before it has noticed.
     last_tick: AtomicU64,
     publishers_listen: AtomicBool,
@@ -116,6 +120,7 @@ pub async fn start(
         connection: Connection::open(&vpn, settings).await?,
         inbox,
         view: ArcSwap::default(),
+        events: Mutex::default(),
         last_tick: AtomicU64::new(crate::clock::now()),
         publishers_listen: AtomicBool::new(false),
         pending: Arc::new(Semaphore::new(MAX_REQUESTS)),

@@ -9,9 +9,12 @@ use super::ledger::{Ledger, SILENCE};
 use super::patterns::any_covers;
 use super::requests::{self, Request};
 use super::wire::Standing;
-use crate::broker::report::{Health, InstanceReport};
+use crate::broker::report::{EventReport, Health, InstanceReport};
 use crate::broker::{Account, Message, Remote, ReplyPath};
 use crate::clock;
+
+const KEPT_EVENTS: usize = 256;
+const MAX_EVENT_BYTES: usize = 8 << 10;
 
 pub struct Peer {
     pub node: String,
@@ -56,6 +59,16 @@ impl View {
 }
 
 impl Shared {
+    /// Keeps another node's event for the console.
+    pub(super) fn keep_event(&self, json: &[u8]) {
+        let event = (json.len() <= MAX_EVENT_BYTES).then(|| serde_json::from_slice(json).ok());
+        let mut events = self.events.lock();
+        events.extend(event.flatten());
+        if events.len() > KEPT_EVENTS {
+            events.pop_front();
+        }
+    }
+
     /// Whether this node's instance of the cache with this number may answer.
     pub(super) fn answers(&self, cache_number: usize) -> bool {
         let view = self.view.load();
@@ -84,6 +97,11 @@ impl Remote for Handle {
 
     fn health(&self) -> Health {
         self.0.upgrade().map_or(Health::Stopped, |shared| shared.view.load().health())
+    }
+
+    fn events(&self) -> Vec<EventReport> {
+        let events = self.0.upgrade().map(|shared| shared.events.lock().clone());
+        events.unwrap_or_default().into()
     }
 
     fn instances(&self) -> Vec<InstanceReport> {

@@ -51,6 +51,7 @@ fn recap_requests_events_and_a_publishers_end_reach_the_other_node() {
     let reply = wait_for_image(&mut b.client(), "md.X", "suspect", Some(1));
     assert_eq!(reply.header("Tickwell-Reason"), Some("publisher-disconnected"));
     while watcher.message().json()["node"] != "b" {}
+    assert!(a.http_get("/api/v1/events").contains(r#""event":"suspect","node":"b""#));
 }
 
 #[test]
@@ -105,13 +106,8 @@ fn the_brokers_voice_cannot_be_forged_from_the_bus_nor_an_answer_cached() {
 fn a_vpn_joins_only_through_its_own_table_and_meets_only_its_namesakes() {
     let server = NatsServer::start();
     let url = server.url();
-    let hash = crate::support::Process::spawn_with_input(
-        crate::support::tickwell().arg("passwd"),
-        b"pw\n",
-    );
-    let hash = { hash }.finish().success();
-    let user = |name| format!("[users.{name}]\npassword = {:?}\nvpn = {name:?}\n", hash.trim());
-    let users = ["default", "desk", "alone"].map(user).concat();
+    let users = ["default", "desk", "alone"].map(|vpn| format!("{}vpn = {vpn:?}\n", user(vpn)));
+    let users = users.concat();
     let settings = format!("[vpn.alone]\n[vpn.desk.bus]\nservers = [{url:?}]\n{users}");
     let [a, b] = ["a", "b"].map(|name| start_node(name, &url, &settings));
     let login = |node: &Broker, user| Client::login(node.nats(), user, "pw");

@@ -111,12 +111,24 @@ impl Run {
 
 #[test]
 fn every_reply_marked_ok_is_the_publishers_state_whatever_fails() {
+    survive_faults("");
+}
+
+#[test]
+fn that_holds_without_help_from_the_feeds_numbers() {
+    survive_faults("[cache.md]\ncheck_sequence = false");
+}
+
+fn survive_faults(settings: &str) {
     let first = start_server(&[]);
     let second = start_server(&[first.route_address()]);
     let mut third = start_server(&[first.route_address(), second.route_address()]);
     let links = [Proxy::to(first.address), Proxy::to(second.address)];
-    let [a, mut b, mut c] =
-        start_nodes([(&links[0].url(), ""), (&links[1].url(), ""), (&third.url(), "")]);
+    let [a, mut b, mut c] = start_nodes([
+        (&links[0].url(), settings),
+        (&links[1].url(), settings),
+        (&third.url(), settings),
+    ]);
     let run = &Run::default();
     std::thread::scope(|scope| {
         let _ending = Ending(run);
@@ -151,7 +163,7 @@ fn every_reply_marked_ok_is_the_publishers_state_whatever_fails() {
         wait_for_image(&mut c.client(), "md.0", "suspect", None);
         run.wait_for_good_replies();
         c.configure(&format!(
-            "name = \"c\"\n[bus]\nservers = [{:?}, {:?}]",
+            "name = \"c\"\n[bus]\nservers = [{:?}, {:?}]\n{settings}",
             third.url(),
             first.url()
         ));
@@ -160,6 +172,8 @@ fn every_reply_marked_ok_is_the_publishers_state_whatever_fails() {
 
         run.quiet.store(true, Relaxed);
         run.wait_for_good_replies();
-        [(&a, "a"), (&b, "b"), (&c, "c")].map(|(node, name)| run.wait_until_right(node, name));
+        for (node, name) in [(&a, "a"), (&b, "b"), (&c, "c")] {
+            run.wait_until_right(node, name);
+        }
     });
 }

@@ -1,5 +1,6 @@
 //! A starting instance and its copy.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -33,8 +34,15 @@ fn join_during(mut feed: Client, a: &Broker, url: &str, numbered: bool) -> [Vec<
             rounds.last()
         });
         let b = start_node("b", url, "");
-        b.wait_for_log("copied from a peer");
+        let copied =
+            std::panic::catch_unwind(AssertUnwindSafe(|| b.wait_for_log("copied from a peer")));
         joined.store(true, Relaxed);
+        let log = b.log();
+        assert!(
+            copied.is_ok(),
+            "{:#?}",
+            Vec::from_iter(log.lines().filter(|l| !l.contains("Mama")))
+        );
         (b, feeding.join().unwrap().unwrap())
     });
     publish(&mut feed, "md.END", &quote(1));
@@ -130,8 +138,9 @@ fn a_malformed_or_newer_copy_is_refused_whole() {
         let node = start_node("a", &server.url(), "");
         let instance = json!({"cluster": "md", "distributed_cache": "default", "health": "serving",
             "patterns": ["md.>"], "subjects": 1, "suspect": 0, "whole_since": 0});
+        let mut beats = 1u64..;
         let request = wait_for("a request for a page", || {
-            let beat = json!({"origin": origin, "node": "peer", "connection": 1, "number": 1,
+            let beat = json!({"origin": origin, "node": "peer", "connection": 1, "number": beats.next(),
                 "lanes": [], "sent": [], "backlog": false, "leaving": false,
                 "publishers_listen": false, "instances": [instance]});
             peer.publish(&format!("{space}.beat"), beat.to_string());

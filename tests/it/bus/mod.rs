@@ -37,6 +37,14 @@ fn start_server(routes: &[std::net::SocketAddr]) -> NatsServer {
     server
 }
 
+/// Settings for a user whose password is `pw`. Its hash is cheap, as a debug build's argon2 is slow.
+fn user(name: &str) -> String {
+    use argon2::{Algorithm, Argon2, Params, PasswordHasher, Version};
+    let params = Params::new(8, 1, 1, None).unwrap();
+    let hash = Argon2::new(Algorithm::Argon2id, Version::V0x13, params).hash_password(b"pw");
+    format!("[users.{name}]\npassword = \"{}\"\n", hash.unwrap())
+}
+
 fn instances(node: &Broker) -> Vec<Value> {
     serde_json::from_value(node.client().request("$TICKWELL.instances", "").json()).unwrap()
 }

@@ -87,9 +87,7 @@ fn a_cached_subject_that_the_bus_does_not_carry_is_not_answered_on_it() {
 #[test]
 fn a_forwarded_request_sees_what_its_client_published_and_keeps_to_its_rights() {
     let server = NatsServer::start();
-    let mut passwd = crate::support::tickwell();
-    let hash = crate::support::Process::spawn_with_input(passwd.arg("passwd"), b"pw\n").finish();
-    let user = format!("[users.u]\npassword = {:?}\n", hash.success().trim());
+    let user = user("u");
     let rights = r#"subscribe = ["md.fx.A", "_INBOX.>"]"#;
     let a = start_node(
         "a",

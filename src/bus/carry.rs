@@ -54,14 +54,18 @@ impl Link {
     /// Imports every message that reached this node before now. The library keeps no order between
     /// subscriptions, so this is what puts a beat or a request behind the messages that it followed.
     pub(super) async fn catch_up(&mut self) {
+        // It must end also while messages come faster than they are taken.
+        let received = self.shared.connection.received();
+        let most = received.saturating_sub(self.dealt_with).min(CAPACITY as u64);
         for lane in 0..self.lanes.len() {
-            for _ in 0..CAPACITY.div_ceil(BATCH) {
+            for _ in 0..most.div_ceil(BATCH as u64) {
                 if self.import(lane, None).await < BATCH {
                     break;
                 }
                 tokio::task::yield_now().await;
             }
         }
+        self.dealt_with = self.dealt_with.max(received);
     }
 
     /// Imports `first` and what waits behind it in `lane`, up to a batch. Returns how many.
@@ -74,6 +78,7 @@ impl Link {
         let next = || tokio::task::unconstrained(self.lanes[lane].next()).now_or_never().flatten();
         let mut messages = Vec::from_iter(first);
         messages.extend(std::iter::from_fn(next).take(BATCH));
+        self.dealt_with += messages.len() as u64;
         let (now, mut run) = (clock::now(), Vec::with_capacity(messages.len()));
         for message in messages.iter().filter(|message| !is_internal(message.subject.as_bytes())) {
             let Some(arrival) = self.arrival(lane, message) else { continue };

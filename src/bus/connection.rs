@@ -103,6 +103,11 @@ impl Connection {
         is_up.then(|| self.client.statistics().connects.load(Relaxed))
     }
 
+    /// Messages that have come so far, for any subscription.
+    pub fn received(&self) -> u64 {
+        self.client.statistics().in_messages.load(Relaxed)
+    }
+
     pub fn has_room(&self) -> bool {
         self.queued_bytes.load(Relaxed) < ENOUGH_QUEUED
     }

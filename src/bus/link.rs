@@ -38,6 +38,8 @@ pub struct Link {
     /// `exports` still holds what was published while the node was cut off.
     pub(super) backlog: bool,
     pub(super) lanes: Vec<Subscriber>,
+    /// At least this many of the messages received no longer wait in `lanes`.
+    pub(super) dealt_with: u64,
     pub(super) ledger: Ledger,
     /// In the order of the VPN's caches.
     pub(super) instances: Vec<Instance>,
@@ -95,6 +97,7 @@ impl Link {
             client,
             exports,
             exported: 0,
+            dealt_with: 0,
             backlog: false,
             lanes,
             inputs,

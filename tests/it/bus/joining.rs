@@ -8,10 +8,11 @@ use super::*;
 
 const SUBJECTS: u64 = 2000;
 
-/// Each update has a field of its own, so that one that is missed or out of order shows.
+/// Updates set 256 fields in turn, so that one that is missed or out of order shows.
 fn update(round: u64, numbered: bool) -> String {
     let kind = if round == 1 { "INITIAL" } else { "QUOTE" };
-    let mut fields = json!({"MdMsgType": kind, "wBidPrice": round, format!("f{round}"): round});
+    let mut fields =
+        json!({"MdMsgType": kind, "wBidPrice": round, format!("f{}", round % 256): round});
     if numbered {
         fields["MdSeqNum"] = round.into();
     }
@@ -22,13 +23,16 @@ fn update(round: u64, numbered: bool) -> String {
 fn join_during(mut feed: Client, a: &Broker, url: &str, numbered: bool) -> [Vec<Message>; 2] {
     (0..SUBJECTS).for_each(|n| feed.publish(&format!("md.{n}"), update(1, numbered)));
     feed.flush();
-    let joined = AtomicBool::new(false);
+    let (joined, mut reader) = (AtomicBool::new(false), a.client());
     let (b, rounds) = std::thread::scope(|scope| {
         let feeding = scope.spawn(|| {
             let rounds = (2..8000).take_while(|_| !joined.load(Relaxed)).inspect(|&round| {
                 (0..10).for_each(|n| feed.publish(&format!("md.{n}"), update(round, numbered)));
                 feed.flush();
-                // This paces the feed; nothing waits on it.
+                // A nats-server would let the feed outrun a slow node.
+                wait_until("a to have the round", || {
+                    reader.request("$GET.md.9", "").json()["wBidPrice"] == round
+                });
                 std::thread::sleep(Duration::from_millis(10));
             });
             rounds.last()

@@ -153,10 +153,6 @@ impl Image {
         self.seq
     }
 
-    pub fn sender(&self) -> u64 {
-        self.sender
-    }
-
     pub fn version(&self) -> u8 {
         self.version
     }

@@ -26,9 +26,9 @@ pub use apply::{Effect, Outcome, Problem, Source};
 pub use image::{Image, Reason, Serving, convert};
 pub use plugin::{Decision, Decoded, Message, Plugin, built_in};
 pub use pool::{Pools, best_sizes, size_class};
+pub use saved::SavedImage;
 #[cfg(any(test, fuzzing))]
 pub use saved::fuzz;
-pub use saved::{BadRecord, SavedImage};
 pub use set::{Caches, Finder, Position, Step};
 
 use crate::market::dictionary::Dictionary;

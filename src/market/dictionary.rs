@@ -226,15 +226,6 @@ impl Dictionary {
         spelling.map_or((0, &[]), |spelling| (spelling.fid, &spelling.name))
     }
 
-    /// The published name, else the dictionary's, else nothing.
-    #[inline]
-    pub fn name(&self, key: Key) -> &[u8] {
-        match self.spelling(key).1 {
-            [] => self.spelling(Key::known(key.id)).1,
-            name => name,
-        }
-    }
-
     /// The field's name as a member of a JSON object, through its colon.
     #[inline]
     pub fn json_name(&self, key: Key) -> &[u8] {
@@ -255,7 +246,8 @@ impl Dictionary {
 /// Lines with fewer than two bars are skipped, as OpenMAMA skips them.
 fn parse_lines(text: &str) -> Result<Vec<Declared>, DictionaryError> {
     let mut declared = Vec::new();
-    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+    for (line, number) in lines.zip(1..) {
         let mut parts = line.split('|').map(str::trim);
         let (Some(fid), Some(name), Some(kind)) = (parts.next(), parts.next(), parts.next()) else {
             continue;
@@ -294,7 +286,7 @@ mod tests {
         assert_ne!(id(&dictionary, 0, "other"), id(&dictionary, 0, "wBidPrice"));
         assert_eq!(id(&dictionary, 653, ""), known::PL_PRICE);
         assert_eq!(id(&dictionary, 801, ""), known::NUMBERED_ENTRIES.start);
-        assert_eq!(dictionary.name(dictionary.key(237, b"").unwrap()), b"wBidPrice");
+        assert_eq!(dictionary.json_name(dictionary.key(237, b"").unwrap()), b"\"wBidPrice\":");
     }
 
     #[test]
@@ -308,7 +300,7 @@ mod tests {
 
     #[test]
     fn a_site_may_move_the_book_fields() {
-        let text = "\u{feff}9653|wPlPrice|25 \r\n\r\nno bars\r\n653|old|8\r\n653|wMine|8\r\n";
+        let text = "\u{feff}9653|wPlPrice|25 \r\n\r\nno bars\r\n653|old|8\r653|wMine|8\r\n";
         let dictionary = Dictionary::parse(text).unwrap();
         assert_eq!(id(&dictionary, 9653, ""), known::PL_PRICE);
         assert_eq!(id(&dictionary, 653, ""), id(&dictionary, 0, "wMine"));

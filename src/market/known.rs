@@ -4,44 +4,44 @@
 use std::ops::Range;
 
 macro_rules! known {
-    ($($id:literal $constant:ident $name:literal,)*) => {
-        $(pub const $constant: u16 = $id;)*
+    ($($id:literal $($constant:ident)? : $name:literal,)*) => {
+        $($(pub const $constant: u16 = $id;)?)*
         const NAMES: &[&str] = &[$($name),*];
     };
 }
 
 known! {
-    0 MSG_TYPE "MdMsgType",
-    1 SEQ_NUM "MdSeqNum",
-    2 CONFLATE_COUNT "wConflateCount",
-    3 MSG_NUM "MdMsgNum",
-    4 MSG_TOTAL "MdMsgTotal",
-    5 MSG_STATUS "MdMsgStatus",
-    6 SENDER_ID "MamaSenderId",
-    7 BOOK_TIME "wBookTime",
-    8 SRC_TIME "wSrcTime",
-    9 BOOK_TYPE "wBookType",
-    10 NUM_LEVELS "wNumLevels",
-    11 PRICE_LEVELS "wPriceLevels",
-    12 BID_MARKET_ORDERS "wBidMarketOrders",
-    13 ASK_MARKET_ORDERS "wAskMarketOrders",
-    14 PL_PRICE "wPlPrice",
-    15 PL_SIDE "wPlSide",
-    16 PL_ACTION "wPlAction",
-    17 PL_SIZE "wPlSize",
-    18 PL_SIZE_CHANGE "wPlSizeChange",
-    19 PL_NUM_ENTRIES "wPlNumEntries",
-    20 PL_NUM_ATTACH "wPlNumAttach",
-    21 PL_ENTRIES "wPlEntries",
-    22 PL_TIME "wPlTime",
-    23 PL_POSITION "wPlPosition",
-    24 ENTRY_ID "wEntryId",
-    25 ENTRY_ACTION "wEntryAction",
-    26 ENTRY_SIZE "wEntrySize",
-    27 ENTRY_POSITION "wEntryPosition",
-    28 ENTRY_TIME "wEntryTime",
-    29 ENTRY_STATUS "wEntryStatus",
-    30 ENTRY_REASON "wEntryReason",
+    0 MSG_TYPE: "MdMsgType",
+    1 SEQ_NUM: "MdSeqNum",
+    2 CONFLATE_COUNT: "wConflateCount",
+    3 MSG_NUM: "MdMsgNum",
+    4 MSG_TOTAL: "MdMsgTotal",
+    5 MSG_STATUS: "MdMsgStatus",
+    6 SENDER_ID: "MamaSenderId",
+    7 BOOK_TIME: "wBookTime",
+    8 SRC_TIME: "wSrcTime",
+    9 BOOK_TYPE: "wBookType",
+    10 NUM_LEVELS: "wNumLevels",
+    11 PRICE_LEVELS: "wPriceLevels",
+    12 BID_MARKET_ORDERS: "wBidMarketOrders",
+    13 ASK_MARKET_ORDERS: "wAskMarketOrders",
+    14 PL_PRICE: "wPlPrice",
+    15 PL_SIDE: "wPlSide",
+    16 PL_ACTION: "wPlAction",
+    17 PL_SIZE: "wPlSize",
+    18: "wPlSizeChange",
+    19 PL_NUM_ENTRIES: "wPlNumEntries",
+    20 PL_NUM_ATTACH: "wPlNumAttach",
+    21 PL_ENTRIES: "wPlEntries",
+    22 PL_TIME: "wPlTime",
+    23: "wPlPosition",
+    24 ENTRY_ID: "wEntryId",
+    25 ENTRY_ACTION: "wEntryAction",
+    26 ENTRY_SIZE: "wEntrySize",
+    27 ENTRY_POSITION: "wEntryPosition",
+    28 ENTRY_TIME: "wEntryTime",
+    29 ENTRY_STATUS: "wEntryStatus",
+    30 ENTRY_REASON: "wEntryReason",
 }
 
 /// These describe one message, not the instrument, so they are never merged into an image.

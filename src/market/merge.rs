@@ -199,7 +199,7 @@ mod tests {
         };
         let leaf =
             prop_oneof![(0..2000).prop_map(Value::from), "x{0,3}|y{250,260}".prop_map(Value::from)];
-        object_of(leaf.prop_recursive(2, 12, 4, move |inner| object_of(inner)).boxed())
+        object_of(leaf.prop_recursive(2, 12, 4, object_of).boxed())
     }
 
     fn model(image: &mut Value, delta: &Value, recursive: bool) {

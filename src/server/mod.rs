@@ -215,9 +215,10 @@ impl Node {
         })
     }
 
-    /// Tries every VPN, and returns the last failure.
+    /// Tries every VPN, and returns the first failure.
     fn save(&self) -> anyhow::Result<()> {
-        self.saved.iter().map(SavedImages::save).fold(Ok(()), |result, next| next.and(result))
+        let results: Vec<_> = self.saved.iter().map(SavedImages::save).collect();
+        results.into_iter().collect()
     }
 
     async fn save_every(self: Arc<Self>, interval: std::time::Duration) {

@@ -70,8 +70,11 @@ impl Files for Folder {
 pub struct Segment {
     file: u64,
     len: AtomicU64,
-    unused: mpsc::Sender<(u64, u64)>,
+    unused: mpsc::Sender<Unused>,
 }
+
+/// A file's number and length.
+type Unused = (u64, u64);
 
 impl Drop for Segment {
     fn drop(&mut self) {
@@ -113,7 +116,7 @@ pub struct SpillStore {
     files: Box<dyn Files>,
     budget: Arc<DiskBudget>,
     next_file: u64,
-    unused: (mpsc::Sender<(u64, u64)>, mpsc::Receiver<(u64, u64)>),
+    unused: (mpsc::Sender<Unused>, mpsc::Receiver<Unused>),
 }
 
 impl SpillStore {

@@ -219,7 +219,7 @@ impl Session {
         &self,
         state: &mut State,
         change: &Change<'_>,
-        form: Form,
+        mut form: Form,
         made: &mut Renderings,
     ) -> bool {
         if state.conflater.is_some() {
@@ -229,6 +229,12 @@ impl Session {
             }
             self.release_delta(state, change.subject);
             let effect = change.cached.map(|cached| cached.outcome.effect);
+            // An update that cannot wait must not be applied to a book that is behind.
+            let updates_book =
+                effect == Some(Effect::Merged) && change.msg_type() == Some(MsgType::BOOK_UPDATE);
+            if updates_book && state.has_conflated_image(change.subject) {
+                form = Form::Image;
+            }
             if form == Form::Image || matches!(effect, Some(Effect::Stored | Effect::Removed)) {
                 state.forget_conflated_image(change.subject);
             }

@@ -294,11 +294,6 @@ impl Session {
         detail
     }
 
-    /// Tells the subscriber something, after all that is queued now.
-    pub fn notify(self: &Arc<Self>, event: Event<'static>) {
-        self.edit_now(|state| state.notify(event));
-    }
-
     pub fn acknowledge(self: &Arc<Self>, number: u64, touched: &mut Touched) {
         let mut state = self.state.lock();
         let State { window: Some(window), durable, .. } = &mut *state else { return };
@@ -367,6 +362,7 @@ impl Session {
 }
 
 impl State {
+    /// Tells the subscriber something, after all that is queued now.
     fn notify(&mut self, event: Event<'static>) {
         let before = self.queue.seal();
         self.notices.push_back((before, event));

@@ -96,6 +96,12 @@ fn subjects_in(records: &[u8]) -> impl Iterator<Item = (&[u8], bool)> {
 }
 
 impl State {
+    pub(super) fn has_conflated_image(&mut self, subject: &[u8]) -> bool {
+        let pending = self.conflater.as_mut().and_then(|conflater| conflater.pending(subject));
+        matches!(pending, Some(Some(Pending::Image)))
+            || self.picture.owed.get(subject) == Some(&Debt::Conflated)
+    }
+
     pub(super) fn forget_conflated_image(&mut self, subject: &[u8]) {
         if let Some(slot) = self.conflater.as_mut().and_then(|c| c.pending(subject)) {
             *slot = None;

@@ -264,7 +264,7 @@ impl Queue {
     }
 
     /// The chunks to write, oldest first, so that at most `allowance` bytes stay in memory.
-    pub fn to_write(&mut self, allowance: u64) -> Vec<(u64, Body)> {
+    pub fn due_for_disk(&mut self, allowance: u64) -> Vec<(u64, Body)> {
         if self.in_memory <= allowance && self.on_disk == 0 {
             return Vec::new();
         }

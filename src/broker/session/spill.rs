@@ -126,7 +126,7 @@ impl Session {
         let (chunks, mut segment) = {
             let state = &mut *self.state.lock();
             let keep = state.queue.read_back_in_front();
-            (state.queue.to_write(allowance.max(keep)), state.segment.clone())
+            (state.queue.due_for_disk(allowance.max(keep)), state.segment.clone())
         };
         let segment_size = self.sizes.segment.min(store.budget().segment_limit());
         for (id, body) in chunks {

@@ -109,7 +109,10 @@ fn simulate(seed: u64, flow: Flow, fault_rate: u32) -> [u64; 3] {
             }
             _ => publisher.batch(now, |batch| {
                 for (subject, payload) in feed.next_messages() {
-                    batch.publish(Message::new(subject.as_bytes(), payload.as_bytes())).unwrap();
+                    // A message with a reply subject is never conflated.
+                    let reply = if random.u8(..20) == 0 { &b"back"[..] } else { &[] };
+                    let message = Message::new(subject.as_bytes(), payload.as_bytes());
+                    batch.publish(Message { reply, ..message }).unwrap();
                 }
             }),
         }

@@ -5,7 +5,7 @@ mod restart;
 
 use serde_json::{Value, json};
 
-use crate::support::{Broker, Client, wait_until};
+use crate::support::{Broker, Client, Process, wait_until};
 
 pub fn send(client: &mut Client, subject: &str, msg_type: &str, seq: u64, mut fields: Value) {
     fields["MdMsgType"] = msg_type.into();
@@ -112,6 +112,16 @@ fn a_cache_request_names_each_image_and_ends() {
     assert_eq!(client.request("$CACHE.other", "").json()["error"]["code"], "not-found");
     (0..32_768).for_each(|n| client.publish(&format!("news.{n}"), ""));
     assert!(client.request("$CACHE.news", r#"{"subject":"news.*"}"#).text().contains("snapshot"));
+}
+
+#[test]
+fn an_embedded_plug_in_decides_what_is_cached() {
+    let example =
+        std::path::Path::new(env!("CARGO_BIN_EXE_tickwell")).with_file_name("examples/plugin");
+    let printed = Process::spawn(&mut std::process::Command::new(example)).finish().success();
+    let lines: Vec<_> = printed.lines().map(|line| line.split_once(' ').unwrap()).collect();
+    assert_eq!(lines.iter().map(|line| line.0).collect::<Vec<_>>(), ["ok", "ok", "suspect"]);
+    assert_eq!(serde_json::from_str::<Value>(lines[2].1).unwrap()["wBidPrice"], 101);
 }
 
 #[test]

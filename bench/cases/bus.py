@@ -9,6 +9,7 @@ from bench.loads import Run, quote_options
 from bench.wire import pub, require
 
 SUBJECTS = 10_000
+WINDOW = 60_000
 SECTION = "Clusters"
 
 
@@ -36,15 +37,31 @@ def server_alone(lab: Lab) -> Figures:
 
 
 def importing(lab: Lab) -> Figures:
-    """The feed is paced by another subscriber, so a node that cannot keep up loses messages."""
+    """The node is the only subscriber, and the feed runs as far ahead of it as `WINDOW` allows."""
     server = lab.nats_server()
     broker = node(lab, server, "a")
-    before = broker.cpu_ns()
-    report = lab.loadgen("fanout", server, **quote_options(SUBJECTS))
-    wait_for_import(lab, broker, report["sent"])
-    cpu = (broker.cpu_ns() - before) / report["sent"]
-    quotes.verify(lab, broker, report["sent"], SUBJECTS)
-    return {"cpu": cpu, "rate": report["delivered_per_sec"]}
+    feed, names = lab.connect(server), quotes.subjects(SUBJECTS)
+    feed.send(b"".join(pub(name, quotes.encode(quotes.image(n))) for n, name in enumerate(names)))
+    wait_for_import(lab, broker, SUBJECTS)
+    # A field update may repeat the last number, so the same bytes can be sent again and again.
+    updates = (quotes.update(n, 1) | {"wBidSize": n} for n in range(SUBJECTS))
+    turn = b"".join(map(pub, names, map(quotes.encode, updates)))
+    watcher, sent = lab.connect(broker), SUBJECTS
+    before, began = broker.cpu_ns(), time.monotonic()
+
+    def is_near() -> bool:
+        counters = watcher.request(b"$TICKWELL.stats").json()["counters"]
+        return bool(counters["bus_messages_in"] >= sent - WINDOW)
+
+    while time.monotonic() < began + lab.seconds:
+        feed.send(turn)
+        sent += SUBJECTS
+        wait_for("the node", is_near)
+    wait_for_import(lab, broker, sent)
+    took, cpu, count = time.monotonic() - began, broker.cpu_ns() - before, sent - SUBJECTS
+    for number, reply in enumerate(quotes.get_all(watcher, names)):
+        require(reply.json()["wBidSize"] == number, "an image lacks its update")
+    return {"cpu": cpu / count, "rate": count / took}
 
 
 def through_a_node(lab: Lab) -> Figures:
@@ -111,15 +128,15 @@ CASES = [
         SECTION,
         {"Tickwell": importing, "nats-server": server_alone, "two nodes": through_a_node},
         [
-            Row("Quotes from the bus, merged", "cpu", PER_MESSAGE, peer="nats-server", target=1),
-            Row("The same, taken without loss", "rate", "a second", base="nats-server"),
+            Row("Quotes from the bus, merged", "cpu", PER_MESSAGE, base="nats-server"),
+            Row("The same, taken without loss", "rate", "a second", base="nats-server", at_least=1),
             Row("Quotes merged and sent to the bus", "out", PER_MESSAGE, ours="two nodes"),
             Row("The same, merged by another node", "in", PER_MESSAGE, ours="two nodes"),
         ],
         rounds=2,
-        note="A node keeps up with nats-server if it needs less CPU time for a message than the "
-        "server does for one subscriber. In its own run it is the second subscriber of a feed "
-        "that runs flat out. Through a node the feed is 100,000 a second.",
+        note="Beside the node is what nats-server costs, and can deliver, with loadgen as its one "
+        "subscriber. The node is then the one subscriber instead. Between two nodes the feed is "
+        "100,000 a second.",
     ),
     Case(
         "copy",

@@ -1,5 +1,6 @@
 """Nodes on a nats-server: keeping up with it, copying a peer, and taking over from one."""
 
+import math
 import time
 
 from bench import quotes
@@ -11,6 +12,8 @@ from bench.wire import pub, require
 SUBJECTS = 10_000
 WINDOW = 60_000
 SECTION = "Clusters"
+PLANNED = 10_000_000
+"""The subjects, and the updates a second, that docs/cluster.md does its arithmetic for."""
 
 
 def node(lab: Lab, server: Process, name: str) -> Process:
@@ -61,7 +64,8 @@ def importing(lab: Lab) -> Figures:
     took, cpu, count = time.monotonic() - began, broker.cpu_ns() - before, sent - SUBJECTS
     for number, reply in enumerate(quotes.get_all(watcher, names)):
         require(reply.json()["wBidSize"] == number, "an image lacks its update")
-    return {"cpu": cpu / count, "rate": count / took}
+    rate = count / took
+    return {"cpu": cpu / count, "rate": rate, "clusters": math.ceil(PLANNED / (rate / 2))}
 
 
 def through_a_node(lab: Lab) -> Figures:
@@ -72,7 +76,7 @@ def through_a_node(lab: Lab) -> Figures:
     wait_for_import(lab, nodes[1], report["sent"])
     out, into = ((n.cpu_ns() - at) / report["sent"] for n, at in zip(nodes, before, strict=True))
     quotes.verify(lab, nodes[1], report["sent"], SUBJECTS)
-    return {"out": out, "in": into}
+    return {"out": out, "in": into, "entries": math.ceil(PLANNED / (1e9 / out / 2))}
 
 
 def copying(images: int) -> Run:
@@ -92,7 +96,8 @@ def copying(images: int) -> Run:
         require(counter(lab, joiner, "bus_images_copied") == images, "images are missing")
         sample = quotes.subjects(images)[:: images // 1000]
         require(len(list(quotes.get_all(lab.connect(joiner), sample))) == 1000, "a wrong copy")
-        return {"seconds": took, "silence": report["longest_silence_ms"]}
+        memory = joiner.rss_mib() / 1024 * PLANNED / images
+        return {"seconds": took, "silence": report["longest_silence_ms"], "memory": memory}
 
     return run
 
@@ -132,6 +137,8 @@ CASES = [
             Row("The same, taken without loss", "rate", "a second", base="nats-server", at_least=1),
             Row("Quotes merged and sent to the bus", "out", PER_MESSAGE, ours="two nodes"),
             Row("The same, merged by another node", "in", PER_MESSAGE, ours="two nodes"),
+            Row("Computed: to apply 10 million a second", "clusters", "clusters"),
+            Row("Computed: to send 10 million a second", "entries", "nodes", ours="two nodes"),
         ],
         rounds=2,
         note="Beside the node is what nats-server costs, and can deliver, with loadgen as its one "
@@ -145,6 +152,7 @@ CASES = [
         [
             Row(COPY, "seconds", "s", ours="1 million", base="100,000", at_most=12),
             Row("The peer's longest pause meanwhile", "silence", "ms", ours="1 million"),
+            Row("Computed: to hold 10 million images", "memory", "GiB", ours="1 million"),
         ],
         rounds=1,
         note="From starting a node until it answers, with images of 40 fields. The peer delivers "

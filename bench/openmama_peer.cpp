@@ -98,8 +98,13 @@ int main(int argc, char** argv) {
     for (uint32_t head[2]; file.read(reinterpret_cast<char*>(head), sizeof head);) {
         Record record{head[0], std::string(head[1], 0)};
         file.read(&record.payload[0], head[1]);
-        (record.subject == images.size() ? images : updates).push_back(record);
+        if (record.subject == images.size()) {
+            images.push_back(record);
+        } else {
+            updates.push_back(record);
+        }
     }
+    if (images.empty() || updates.size() < 16) return 2;
     double budget = std::stod(argv[4]) * 1e9;
     if (std::string(argv[1]) == "books") {
         books(images, updates, budget);

@@ -35,10 +35,11 @@ pub fn recover(
     let saved = match saved {
         Some(saved) => saved,
         None => {
-            // Never 0, which would let a run of zeros pass for records.
-            let salt =
-                getrandom::u32().map_err(|error| failed(io::Error::other(error.to_string())))? | 1;
-            Catalog { salt, ..Catalog::default() }
+            let random = getrandom::u32();
+            let random = random.map_err(|error| failed(io::Error::other(error.to_string())))?;
+            // Never 0, which would let a run of zeros pass for records. Always of ten digits, so that
+            // the catalog's size, and with it a seeded simulation, does not depend on it.
+            Catalog { salt: random | 1 << 31, ..Catalog::default() }
         }
     };
 

@@ -56,7 +56,7 @@ impl Serve {
         let loaded = self.load(demo_dir)?;
         start_log(&loaded.settings.log);
         log_notes(&loaded);
-        let server = Server::start(loaded.settings).await?;
+        let server = Server::start(loaded.settings, Default::default()).await?;
         announce(&server);
         let demo = server.nats_address().filter(|_| self.demo).map(|nats| {
             let running = demo::run(nats, server.http_address());

@@ -19,7 +19,7 @@ use crate::listen::socket::{self, Context};
 use crate::listen::tls::Tls;
 use crate::listen::{amqp, http, nats};
 use crate::settings::{DEFAULT_VPN, Settings};
-use crate::store::journal::lock;
+use crate::store::data_dir;
 use crate::store::spill::{Folder, SpillStore};
 use crate::{bus, clock, config};
 
@@ -47,7 +47,7 @@ impl Builder {
     /// Starts the server on the current Tokio runtime, and returns once every listener accepts.
     pub async fn start(self) -> Result<Server, Error> {
         let settings = config::from_toml(&self.toml).map_err(|error| Error(error.into()))?;
-        Server::start_with(settings, self.plugins).await.map_err(Error)
+        Server::start(settings, self.plugins).await.map_err(Error)
     }
 }
 
@@ -63,7 +63,7 @@ pub struct Server {
 struct Node {
     broker: Arc<Broker>,
     saved: Vec<SavedImages>,
-    _lock: lock::Guard,
+    _lock: data_dir::Guard,
 }
 
 impl Server {
@@ -72,11 +72,7 @@ impl Server {
         Builder { toml: toml.to_owned(), plugins: Plugins::new() }
     }
 
-    pub(crate) async fn start(settings: Settings) -> anyhow::Result<Self> {
-        Self::start_with(settings, Plugins::new()).await
-    }
-
-    async fn start_with(settings: Settings, plugins: Plugins) -> anyhow::Result<Self> {
+    pub(crate) async fn start(settings: Settings, plugins: Plugins) -> anyhow::Result<Self> {
         let tls = Arc::new(Tls::default());
         tls.set(settings.tls.as_ref().map(Tls::load).transpose()?);
         let for_node = settings.clone();
@@ -192,14 +188,15 @@ fn folder_of(data_dir: &Path, vpn: &str) -> PathBuf {
 
 impl Node {
     fn open(settings: &Settings, plugins: &Plugins) -> anyhow::Result<Self> {
-        let (lock, resources) = (lock::lock(&settings.data_dir)?, Resources::new(settings));
+        let (lock, resources) = (data_dir::lock(&settings.data_dir)?, Resources::new(settings));
         let spill = settings.data_dir.join("spill");
         let files =
             Folder::emptied(spill.clone()).with_context(|| format!("cannot clear {spill:?}"))?;
         let (mut vpns, mut saved) = (Vec::new(), Vec::new());
         for (name, vpn) in &settings.vpns {
             let folder = folder_of(&settings.data_dir, name);
-            lock::create_private_dir(&folder).with_context(|| format!("cannot make {folder:?}"))?;
+            data_dir::create_private_dir(&folder)
+                .with_context(|| format!("cannot make {folder:?}"))?;
             let caches = caches::build(vpn, plugins, &resources.pools)?;
             let vpn = Vpn::open(name, vpn, caches, &folder.join("journal"), resources.clone())?;
             saved.push(SavedImages::load(vpn.clone(), folder.join("images"))?);

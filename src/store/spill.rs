@@ -17,6 +17,7 @@ use std::sync::{Arc, Weak, mpsc};
 
 use bytes::Bytes;
 
+use super::data_dir::create_private_dir;
 use super::disk::{DiskBudget, Use};
 
 const HEADER: &[u8; 8] = b"TWSPILL\x01";
@@ -36,7 +37,7 @@ impl Folder {
         if path.exists() {
             fs::remove_dir_all(&path)?;
         }
-        super::journal::lock::create_private_dir(&path)?;
+        create_private_dir(&path)?;
         Ok(Self(path))
     }
 
@@ -49,7 +50,7 @@ impl Files for Folder {
     fn write_at(&mut self, file: u64, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let mut options = File::options();
         if offset == 0 {
-            super::journal::lock::create_private_dir(&self.0)?;
+            create_private_dir(&self.0)?;
             options.create(true).mode(0o600);
         }
         options.write(true).open(self.path(file))?.write_all_at(bytes, offset)

@@ -5,6 +5,8 @@ use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use crate::store::data_dir::create_private_dir;
+
 /// Names that are made, changed or removed may be undone by a crash until [`Folder::sync`].
 pub trait Folder: Send {
     fn path(&self, name: &str) -> PathBuf;
@@ -33,7 +35,7 @@ pub struct RealFolder {
 
 impl RealFolder {
     pub fn new(path: &Path) -> io::Result<Self> {
-        super::lock::create_private_dir(path)?;
+        create_private_dir(path)?;
         Ok(Self { path: path.to_owned(), handle: fs::File::open(path)? })
     }
 

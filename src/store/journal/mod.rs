@@ -10,7 +10,6 @@ mod catalog;
 mod commit;
 mod feed;
 mod folder;
-pub mod lock;
 mod log;
 mod reader;
 mod reclaim;
@@ -77,14 +76,13 @@ pub struct Damage {
     pub offset: u64,
 }
 
-/// Counts since the journal was opened, and two gauges.
+/// Counts since the journal was opened, and one gauge.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stats {
     pub stored: u64,
     pub syncs: u64,
     /// Appends that got an error, at once or later.
     pub refused: u64,
-    pub refused_durables: u64,
     pub acknowledged: u64,
     pub redelivered: u64,
     /// Messages that subscribers were told are lost.
@@ -92,7 +90,6 @@ pub struct Stats {
     pub damaged: u64,
     pub disk_errors: u64,
     pub pending_bytes: usize,
-    pub segments: usize,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -254,7 +251,6 @@ impl<T> Journal<T> {
         } else if state.durables.values().any(|durable| durable.entry.name == name) {
             return Err(CreateError::Exists);
         } else if state.durables.len() >= MAX_DURABLES {
-            state.stats.refused_durables += 1;
             return Err(CreateError::TooMany);
         }
         let id = DurableId(state.next_id);

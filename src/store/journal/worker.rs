@@ -263,11 +263,7 @@ impl<T> Worker<T> {
     }
 
     pub fn report_damage(&mut self) {
-        let segments = self.log.segments.len();
-        let mut state = self.shared.state.lock();
-        state.stats.damaged += self.log.damage.len() as u64;
-        state.stats.segments = segments;
-        drop(state);
+        self.shared.state.lock().stats.damaged += self.log.damage.len() as u64;
         for damage in self.log.damage.drain(..) {
             tracing::error!(file = ?damage.file, offset = damage.offset, "the journal is damaged; the file is kept");
             (self.on_damage)(damage);

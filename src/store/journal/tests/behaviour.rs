@@ -127,7 +127,7 @@ fn durables_and_waiting_bytes_are_limited() {
 
     rig.journal.append(&[id], &vec![0; MAX_PENDING_BYTES], 0, 0).unwrap();
     assert_eq!(rig.journal.append(&[id], b"x", 0, 1), Err(AppendError::Busy));
-    assert_eq!((rig.journal.stats().refused, rig.journal.stats().refused_durables), (1, 1));
+    assert_eq!(rig.journal.stats().refused, 1);
 }
 
 #[test]

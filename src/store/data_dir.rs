@@ -1,4 +1,4 @@
-//! Keeps a second broker out of a data directory.
+//! The data directory: private to its owner, and to one broker at a time.
 
 use std::fs::{self, File, TryLockError};
 use std::io;

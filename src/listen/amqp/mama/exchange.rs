@@ -171,10 +171,14 @@ impl Exchange {
     }
 
     fn put(&self, request: Request, posts: &[Post], state: &mut State, now: Millis) -> bool {
-        if state.asks.len() >= MAX_ASKS {
+        if posts.is_empty() {
+            return false;
+        } else if state.asks.len() >= MAX_ASKS {
             self.vpn.monitor().limit("openmama_requests", || json!({}));
             return false;
         }
+        // Before the publisher is woken, or its answer could pass unnoticed.
+        self.has_asks.store(true, Relaxed);
         let allowed = posts.iter().filter(|post| post.may_publish(&request.subject));
         let is_asked = allowed.map(|post| post.send(Command::Ask(request.clone()))).count() > 0;
         if is_asked {
@@ -182,7 +186,6 @@ impl Exchange {
                 request.subject.clone(),
                 Ask { request, at: now, answered: false, updated_on: None },
             );
-            self.has_asks.store(true, Relaxed);
         }
         is_asked
     }

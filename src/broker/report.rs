@@ -9,6 +9,10 @@ use utoipa::ToSchema;
 use super::Vpn;
 use super::monitor::Raised;
 
+/// Items on one page of a list.
+pub const DEFAULT_PAGE: usize = 100;
+pub const MAX_PAGE: usize = 10_000;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Health {

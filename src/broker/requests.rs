@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::json;
 use smallvec::SmallVec;
 
-use super::admin::{self, Admin};
+use super::admin::{Admin, operations};
 use super::batch::Batch;
 use super::client::Peer;
 use super::ingest::Place;
@@ -102,14 +103,15 @@ fn duration<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Duration
     text.map(|text| humantime::parse_duration(&text).map_err(serde::de::Error::custom)).transpose()
 }
 
-impl Query {
-    fn read(body: &[u8]) -> Result<Self, Refusal> {
-        if body.trim_ascii().is_empty() {
-            return Ok(Self::default());
-        }
-        serde_json::from_slice(body).map_err(|error| Refusal::BadRequest(error.to_string()))
+/// The JSON body of a request, which may be left out.
+pub fn read_body<T: Default + DeserializeOwned>(body: &[u8]) -> Result<T, Refusal> {
+    if body.trim_ascii().is_empty() {
+        return Ok(T::default());
     }
+    serde_json::from_slice(body).map_err(|error| Refusal::BadRequest(error.to_string()))
+}
 
+impl Query {
     fn accepts(&self, image: &Image, now: Millis) -> bool {
         self.max_age.is_none_or(|age| now.saturating_sub(image.updated) <= millis(age))
     }
@@ -204,13 +206,13 @@ impl Batch<'_> {
                 } else if !self.may_hear(subject) {
                     return Err(Refusal::NotPermitted);
                 }
-                let query = Query::read(message.payload)?;
+                let query = read_body::<Query>(message.payload)?;
                 if !is_taken() {
                     self.get(subject, &query, reply);
                 }
             }
             Reserved::Cache(name) => {
-                let query = Query::read(message.payload)?;
+                let query = read_body::<Query>(message.payload)?;
                 Admin::check_pattern(account, query.subject.as_deref().unwrap_or(">"))?;
                 if !is_taken() {
                     let (name, reply) = (subject::text(name).into(), reply.clone());
@@ -276,7 +278,8 @@ impl Client {
             }
             Deferred::Admin { operation, body, reply } => {
                 let result =
-                    off_routing_threads(move || admin::answer(&admin, &operation, &body)).await;
+                    off_routing_threads(move || operations::answer(&admin, &operation, &body))
+                        .await;
                 (result.map(|body| reply.send(&[], &body)), reply)
             }
         };

@@ -6,12 +6,9 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{Admin, age, backup, count, size};
-use crate::broker::report::{ImagePage, ImageReport, ImageSearch, InstanceReport};
+use crate::broker::report::{ImagePage, ImageReport, ImageSearch, InstanceReport, MAX_PAGE};
 use crate::cli::client::{self, Connection};
 use crate::cli::text::{self, Output, table};
-
-/// The most that the broker lists at once. Each page costs it a walk of the cache.
-const PAGE: usize = 10_000;
 
 #[derive(clap::Args)]
 pub struct Cache {
@@ -62,7 +59,8 @@ impl Cache {
         let (mut admin, output) = (Admin::connect(&self.connection).await?, self.output);
         match self.action {
             Action::List { pattern, suspect } => {
-                let (pattern, limit) = (Some(pattern), Some(PAGE));
+                // Each page costs the broker a walk of the cache.
+                let (pattern, limit) = (Some(pattern), Some(MAX_PAGE));
                 let search = ImageSearch { pattern, suspect, limit, ..ImageSearch::default() };
                 list(&mut admin, search, output).await
             }

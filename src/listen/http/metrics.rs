@@ -112,7 +112,7 @@ fn add_durables(registry: &mut Registry, durables: &[DurableReport]) {
 
 fn add_counters(registry: &mut Registry, stats: &Stats) {
     let own = Counter::ALL.iter().map(|&(_, name, help)| (name, help));
-    for (name, help) in own.chain(JOURNAL_COUNTERS) {
+    for (name, help) in own.chain(JOURNAL_COUNTERS.map(|(name, help, _)| (name, help))) {
         // The registry ends each description with a full stop of its own.
         let (value, help) = (stats.counters[name], help.trim_end_matches('.'));
         match name.strip_suffix("_milliseconds") {

@@ -4,9 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::error::ApiError;
-
-const DEFAULT_LIMIT: usize = 100;
-const MAX_LIMIT: usize = 10_000;
+use crate::broker::report::{DEFAULT_PAGE, MAX_PAGE};
 
 #[derive(Serialize, ToSchema)]
 pub struct Page<T> {
@@ -28,9 +26,9 @@ pub struct Paging {
 }
 
 pub fn checked_limit(limit: Option<usize>) -> Result<usize, ApiError> {
-    match limit.unwrap_or(DEFAULT_LIMIT) {
-        limit @ 1..=MAX_LIMIT => Ok(limit),
-        _ => Err(ApiError::bad_request(format!("limit must be from 1 to {MAX_LIMIT}"))),
+    match limit.unwrap_or(DEFAULT_PAGE) {
+        limit @ 1..=MAX_PAGE => Ok(limit),
+        _ => Err(ApiError::bad_request(format!("limit must be from 1 to {MAX_PAGE}"))),
     }
 }
 

@@ -1,0 +1,109 @@
+//! Reports and actions for operators, held to the caller's rights. Those that walk the caches or
+//! wait for the disk must be called off the routing threads.
+
+mod images;
+pub(super) mod operations;
+mod sessions;
+mod stats;
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+pub use self::stats::JOURNAL_COUNTERS;
+use super::access::Grant;
+use super::report::{DurableReport, EventReport, Health, InstanceReport};
+use super::{Account, Refusal, Vpn};
+use crate::cache::Cache;
+use crate::{clock, subject};
+
+/// One user's view of its VPN.
+#[derive(Clone)]
+pub struct Admin {
+    vpn: Arc<Vpn>,
+    account: Arc<Account>,
+}
+
+impl Vpn {
+    pub fn health(&self) -> Health {
+        self.remote.get().map_or(Health::Serving, |remote| remote.health())
+    }
+}
+
+impl Admin {
+    pub fn new(vpn: Arc<Vpn>, account: Arc<Account>) -> Self {
+        Self { vpn, account }
+    }
+
+    pub fn is_admin(&self) -> bool {
+        self.account.rights.load().admin
+    }
+
+    pub fn require_admin(&self) -> Result<(), Refusal> {
+        if self.is_admin() { Ok(()) } else { Err(Refusal::NotPermitted) }
+    }
+
+    /// Refuses a pattern that is malformed, or of which the user may hear nothing.
+    pub(super) fn check_pattern(account: &Account, pattern: &str) -> Result<(), Refusal> {
+        match account.rights.load().grant(pattern.as_bytes()) {
+            _ if !subject::is_pattern(pattern.as_bytes()) => Err(Refusal::BadSubject),
+            Grant::Nothing => Err(Refusal::NotPermitted),
+            Grant::All | Grant::Part => Ok(()),
+        }
+    }
+
+    fn note(&self, action: &str, target: Value) {
+        let detail = || json!({"user": self.account.name, "action": action, "target": target});
+        self.vpn.monitor().raise("admin", detail);
+    }
+
+    /// A user who is no admin sees only its own.
+    pub fn durables(&self) -> Vec<DurableReport> {
+        let (durables, now) = (&self.vpn.durables, clock::now());
+        let all = durables.journal.durables().into_iter();
+        let visible = all.filter(|durable| self.is_admin() || durable.owner == self.account.name);
+        visible
+            .map(|durable| DurableReport {
+                connected: durables.is_connected(&durable.name),
+                oldest_age_ms: durable.oldest_unix_ms.map(|oldest| now.saturating_sub(oldest)),
+                name: durable.name,
+                owner: durable.owner,
+                pattern: durable.pattern,
+                backlog: durable.backlog,
+            })
+            .collect()
+    }
+
+    /// For its owner or an admin. Waits for the disk.
+    pub fn delete_durable(&self, name: &str) -> Result<(), Refusal> {
+        self.vpn.delete_durable(name, &self.account)?;
+        self.note("delete-durable", name.into());
+        Ok(())
+    }
+
+    pub fn instances(&self) -> Vec<InstanceReport> {
+        let local = |cache: &Cache| InstanceReport {
+            node: self.vpn.resources.node_name.clone(),
+            cluster: cache.name.clone(),
+            distributed_cache: cache.settings.distributed_cache.clone(),
+            state: "serving".into(),
+            subjects: cache.subjects(),
+            suspect: cache.suspects(),
+            last_loss_unix_ms: None,
+        };
+        match self.vpn.remote.get() {
+            Some(remote) => remote.instances(),
+            None => self.vpn.caches().all.iter().map(local).collect(),
+        }
+    }
+
+    /// The latest of this node and of those on its bus, oldest first.
+    pub fn events(&self) -> Result<Vec<EventReport>, Refusal> {
+        self.require_admin()?;
+        let own = self.vpn.monitor().recent().into_iter();
+        let mut events: Vec<_> = own.map(|event| EventReport::new(&self.vpn, event)).collect();
+        events.extend(self.vpn.remote.get().into_iter().flat_map(|remote| remote.events()));
+        events.sort_by_key(|event| event.unix_ms);
+        Ok(events)
+    }
+}

@@ -1,0 +1,41 @@
+//! The requests on `$TICKWELL.<operation>`, which the commands make.
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::Admin;
+use crate::broker::Refusal;
+use crate::broker::report::MAX_PAGE;
+use crate::broker::requests::read_body;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Target {
+    pattern: String,
+    name: String,
+    from: u64,
+}
+
+pub fn answer(admin: &Admin, operation: &str, body: &[u8]) -> Result<Vec<u8>, Refusal> {
+    let target = || read_body::<Target>(body);
+    let answer = match operation {
+        "stats" => json!(admin.stats()),
+        "sessions" => json!(admin.sessions().iter().take(MAX_PAGE).collect::<Vec<_>>()),
+        "pools" => json!(admin.pools()),
+        "instances" => json!(admin.instances()),
+        "durables" => json!(admin.durables()),
+        "durables.delete" => {
+            admin.delete_durable(&target()?.name)?;
+            json!({"deleted": 1})
+        }
+        "images" => json!(admin.images(&read_body(body)?)?),
+        "images.delete" => json!({"deleted": admin.delete_images(&target()?.pattern)?}),
+        "images.export" => {
+            let Target { pattern, from, .. } = target()?;
+            json!(admin.export(&pattern, from)?)
+        }
+        "images.restore" => json!(admin.restore(body)?),
+        _ => return Err(Refusal::NotFound("operation")),
+    };
+    Ok(answer.to_string().into_bytes())
+}

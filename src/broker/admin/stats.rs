@@ -1,0 +1,72 @@
+//! A VPN's totals and counters.
+
+use super::Admin;
+use crate::broker::Counter;
+use crate::broker::report::{CacheReport, Stats};
+use crate::cache::Cache;
+use crate::clock;
+use crate::store::disk::Use;
+use crate::store::journal;
+
+type Pick = fn(&journal::Stats) -> u64;
+
+/// Counters that the journal keeps itself, with their meanings.
+pub const JOURNAL_COUNTERS: [(&str, &str, Pick); 8] = [
+    ("persistent_stored", "Persistent messages synced for a durable.", |stats| stats.stored),
+    ("persistent_refused", "Persistent messages that could not be stored.", |stats| stats.refused),
+    ("journal_syncs", "Syncs of the journal.", |stats| stats.syncs),
+    ("journal_errors", "Failed writes, syncs and reads of the journal.", |stats| stats.disk_errors),
+    ("journal_damage", "Damaged places found in the journal.", |stats| stats.damaged),
+    ("durable_acknowledged", "Messages acknowledged by durable subscribers.", |stats| {
+        stats.acknowledged
+    }),
+    ("durable_redelivered", "Messages delivered as possible repeats.", |stats| stats.redelivered),
+    ("durable_lost", "Messages that durable subscribers were told are lost.", |stats| stats.lost),
+];
+
+impl Admin {
+    pub fn stats(&self) -> Stats {
+        let (vpn, resources, now) = (&*self.vpn, &self.vpn.resources, clock::now());
+        let (peers, sessions) = (vpn.peers(), vpn.sessions());
+        let journal = vpn.durables.journal.stats();
+        let journal = JOURNAL_COUNTERS.map(|(name, _, pick)| (name.to_owned(), pick(&journal)));
+        let own = Counter::ALL
+            .iter()
+            .map(|&(counter, name, _)| (name.into(), vpn.monitor().count(counter)));
+        let mut added = vpn.caches().added_patterns();
+        let mut cache = |cache: &Cache| CacheReport {
+            name: cache.name.clone(),
+            patterns: [cache.settings.subjects.clone(), std::mem::take(&mut added)].concat(),
+            subjects: cache.subjects(),
+            suspect: cache.suspects(),
+            bytes: cache.bytes(),
+            max_subjects: cache.settings.max_subjects,
+            max_memory: cache.settings.max_memory,
+        };
+        Stats {
+            node: resources.node_name.clone(),
+            vpn: vpn.name.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            uptime_seconds: (now - resources.started) / 1000,
+            health: vpn.health(),
+            connections: peers.len() as u64,
+            subscriptions: peers.iter().map(|peer| peer.subscribed.lock().count() as u64).sum(),
+            sessions: sessions.len() as u64,
+            slow_sessions: sessions.iter().filter(|session| session.gauges(now).is_slow).count()
+                as u64,
+            waiting_publishers: peers
+                .iter()
+                .filter(|peer| !peer.waiting_for.lock().is_empty())
+                .count() as u64,
+            buffer_bytes: resources.memory.used(),
+            max_buffer_memory: resources.memory.limit,
+            spill_bytes: resources.disk.used(Use::Spill),
+            durable_bytes: resources.disk.used(Use::Durable),
+            max_disk: resources.limits.max_disk,
+            caches: vpn.caches().all.iter().map(&mut cache).collect(),
+            counters: own.chain(journal).collect(),
+            events: vpn.monitor().event_totals(),
+            limits: vpn.monitor().limit_totals(),
+        }
+    }
+}

@@ -12,8 +12,8 @@ use serde_json::{Map, Value, json};
 
 use super::client::{self, Connection, Watch};
 use super::text::{self, Output, printable};
+use crate::broker::options::EVENT_SUBJECT;
 
-pub const EVENT_SUBJECT: &str = "$SUB.event";
 /// The most messages printed between two flushes.
 const BATCH: usize = 1024;
 
@@ -108,7 +108,7 @@ fn option_names(subject: &str) -> impl Iterator<Item = &str> {
 
 /// The event that `message` is, if it is one. Those that end the subscription are errors.
 pub fn event(message: &Message) -> Result<Option<Value>> {
-    if message.subject.as_str() != EVENT_SUBJECT {
+    if message.subject.as_bytes() != EVENT_SUBJECT {
         return Ok(None);
     }
     let event: Value = serde_json::from_slice(&message.payload).context("an event is not JSON")?;

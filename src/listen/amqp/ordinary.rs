@@ -60,9 +60,7 @@ pub fn headers_of(message: &Sections, block: &mut Vec<u8>) -> Result<(), Fault> 
 }
 
 pub fn is_persistent(block: &[u8]) -> bool {
-    let mode =
-        headers::lines(block).filter(|(name, _)| name.eq_ignore_ascii_case(DELIVERY_MODE)).last();
-    mode.is_some_and(|(_, mode)| mode.eq_ignore_ascii_case("persistent"))
+    headers::Instructions::read(block, true).is_ok_and(|asked| asked.persistent)
 }
 
 /// Writes a delivery for a client. `extra` is a header that the listener adds.

@@ -14,7 +14,9 @@ use super::sender::{reply_prefix, reply_subject};
 use super::snapshots::Snapshots;
 use super::subscriptions::Subscriptions;
 use crate::broker::options::{Images, Options};
-use crate::broker::{Client, Delivery, DeliveryKind, Message, Owner, Refusal, Session};
+use crate::broker::{
+    Client, Delivery, DeliveryKind, Message, Owner, RECAP_PREFIX, Refusal, Session,
+};
 use crate::clock::{self, Millis};
 use crate::listen::amqp::links::{close_sessions, tag};
 use crate::listen::amqp::login::ReplyUrl;
@@ -27,7 +29,6 @@ use crate::subject;
 const TOPICS: u8 = 0;
 const MARKET_DATA: u8 = 1;
 pub const SESSIONS_PER_LINK: u8 = 2;
-const RECAP_PREFIX: &[u8] = b"$RECAP.";
 
 /// What the receiving links of one connection share.
 pub struct Transport {

@@ -1,14 +1,16 @@
-//! The queue of orders at one price.
+//! The orders at one price.
 
+use slab::Slab;
 use smallvec::SmallVec;
 
 use super::message::EntryFields;
+use super::queue::{BLANK, Queue, Slot};
 use super::{BookError, MAX_ENTRIES, MAX_PADDING};
 use crate::market::field::{Key, Type, put, put_with};
 use crate::market::known;
 use crate::market::value::Number;
 
-/// Up to this many places, searching them beats keeping an index.
+/// Up to this many entries, searching them beats keeping an index.
 const INDEX_FROM: usize = 16;
 
 type Id = SmallVec<[u8; 16]>;
@@ -21,22 +23,12 @@ struct Entry {
     details: Vec<u8>,
 }
 
-#[derive(Debug)]
-enum Place {
-    Taken(Entry),
-    /// Padding before an entry whose position lay beyond the end.
-    Blank,
-    /// A removed entry. It holds no position, and saves moving those behind it.
-    Gone,
-}
-
 #[derive(Debug, Default)]
 pub struct Entries {
-    places: Vec<Place>,
-    /// Empty, or where each id is in `places`.
-    index: foldhash::HashMap<Id, usize>,
-    taken: usize,
-    gone: usize,
+    slots: Slab<Entry>,
+    queue: Queue,
+    /// Each id's slot, once there have been more than [`INDEX_FROM`] entries.
+    index: Option<foldhash::HashMap<Id, Slot>>,
     heap_bytes: usize,
 }
 
@@ -62,26 +54,27 @@ impl Entry {
 
 impl Entries {
     pub fn count(&self) -> usize {
-        self.taken
+        self.slots.len()
     }
 
     /// Whether there is neither an entry nor a blank.
     pub fn is_empty(&self) -> bool {
-        self.places.len() == self.gone
+        self.queue.len() == 0
     }
 
     pub fn footprint(&self) -> usize {
         size_of::<Self>()
-            + self.places.capacity() * size_of::<Place>()
-            + self.index.capacity() * size_of::<(Id, usize)>()
+            + self.slots.capacity() * size_of::<Entry>()
+            + self.queue.heap_bytes()
+            + self.index.as_ref().map_or(0, |index| index.capacity()) * size_of::<(Id, Slot)>()
             + self.heap_bytes
     }
 
-    fn find(&self, id: &[u8]) -> Option<usize> {
-        if !self.index.is_empty() {
-            return self.index.get(id).copied();
+    fn find(&self, id: &[u8]) -> Option<Slot> {
+        match &self.index {
+            Some(index) => index.get(id).copied(),
+            None => self.slots.iter().find(|(_, entry)| *entry.id == *id).map(|(at, _)| at as Slot),
         }
-        self.places.iter().position(|place| matches!(place, Place::Taken(e) if *e.id == *id))
     }
 
     /// Adds or updates an entry, and returns the size that it had.
@@ -91,26 +84,24 @@ impl Entries {
         size: Number,
         fields: &EntryFields<'_>,
     ) -> Result<Number, BookError> {
-        let Some(at) = self.find(id) else {
+        let Some(slot) = self.find(id) else {
             let mut entry = Entry { id: id.into(), size, details: Vec::new() };
             entry.set_details(fields);
             return self.insert(entry, fields.position).map(|()| Number::ZERO);
         };
-        let Place::Taken(entry) = &mut self.places[at] else { return Ok(Number::ZERO) };
+        let entry = &mut self.slots[slot as usize];
         self.heap_bytes -= entry.heap_bytes();
         entry.set_details(fields);
         self.heap_bytes += entry.heap_bytes();
-        let previous = std::mem::replace(&mut entry.size, size);
         if fields.action == Some(b'U') && fields.position != 0 {
-            let moved = self.places.remove(at);
-            self.rearrange(|places| places.insert((fields.position - 1).min(places.len()), moved));
+            self.queue.shift(slot, fields.position - 1);
         }
-        Ok(previous)
+        Ok(std::mem::replace(&mut entry.size, size))
     }
 
     /// Inserts at `position`, counted from 1, or at the end for 0.
     fn insert(&mut self, entry: Entry, position: usize) -> Result<(), BookError> {
-        let len = self.places.len() - self.gone;
+        let len = self.queue.len();
         let at = position.checked_sub(1).unwrap_or(len);
         if at > len + MAX_PADDING {
             return Err(BookError::PositionTooFar);
@@ -118,67 +109,40 @@ impl Entries {
         if len.max(at) >= MAX_ENTRIES {
             return Err(BookError::TooManyEntries);
         }
-        self.taken += 1;
         self.heap_bytes += entry.heap_bytes();
-        if at < len {
-            self.rearrange(|places| match places[at] {
-                Place::Blank => places[at] = Place::Taken(entry),
-                _ => places.insert(at, Place::Taken(entry)),
-            });
-            return Ok(());
-        }
-        self.places.extend((len..at).map(|_| Place::Blank));
-        if !self.index.is_empty() {
-            self.index.insert(entry.id.clone(), self.places.len());
-        }
-        self.places.push(Place::Taken(entry));
-        if self.index.is_empty() && self.places.len() > INDEX_FROM {
-            self.rearrange(|_| {});
+        let slot = self.slots.insert(entry) as Slot;
+        self.queue.place(slot, at);
+        if let Some(index) = &mut self.index {
+            index.insert(self.slots[slot as usize].id.clone(), slot);
+        } else if self.slots.len() > INDEX_FROM {
+            let ids = self.slots.iter().map(|(at, entry)| (entry.id.clone(), at as Slot));
+            self.index = Some(ids.collect());
         }
         Ok(())
     }
 
     /// Removes an entry, and returns the size that it had.
     pub fn remove(&mut self, id: &[u8]) -> Option<Number> {
-        let at = self.find(id)?;
-        let Place::Taken(entry) = std::mem::replace(&mut self.places[at], Place::Gone) else {
-            return None;
+        let slot = match &mut self.index {
+            Some(index) => index.remove(id)?,
+            None => self.find(id)?,
         };
-        self.index.remove(id);
-        (self.taken, self.gone) = (self.taken - 1, self.gone + 1);
+        self.queue.remove(slot);
+        let entry = self.slots.remove(slot as usize);
         self.heap_bytes -= entry.heap_bytes();
-        if self.gone * 2 > self.places.len() {
-            self.rearrange(|_| {});
-        }
         Some(entry.size)
-    }
-
-    /// Closes the gaps, so that `change` can work by position, then makes the index again.
-    fn rearrange(&mut self, change: impl FnOnce(&mut Vec<Place>)) {
-        self.places.retain(|place| !matches!(place, Place::Gone));
-        self.gone = 0;
-        change(&mut self.places);
-        self.index.clear();
-        self.index.shrink_to(2 * self.places.len());
-        if self.places.len() > INDEX_FROM {
-            for (at, place) in self.places.iter().enumerate() {
-                if let Place::Taken(entry) = place {
-                    self.index.insert(entry.id.clone(), at);
-                }
-            }
-        }
     }
 
     /// Appends the entries in order. One that follows blanks carries its position, which makes
     /// the reader pad in the same way.
     pub fn write(&self, out: &mut Vec<u8>) {
         let mut after_blank = false;
-        let places = self.places.iter().filter(|place| !matches!(place, Place::Gone));
-        for (place, position) in places.zip(1_i32..) {
-            let Place::Taken(entry) = place else {
+        for (slot, position) in self.queue.iter().zip(1_i32..) {
+            if slot == BLANK {
                 after_blank = true;
                 continue;
-            };
+            }
+            let entry = &self.slots[slot as usize];
             put_with(out, Key::NONE, Type::MSG, |out| {
                 put(out, Key::known(known::ENTRY_ID), Type::STRING, &entry.id);
                 entry.size.put(out, Key::known(known::ENTRY_SIZE));

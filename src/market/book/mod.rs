@@ -3,6 +3,7 @@
 mod apply;
 mod entries;
 mod message;
+mod queue;
 
 use std::collections::BTreeMap;
 

@@ -19,8 +19,9 @@ export class Broker {
   #directory = mkdtempSync(join(tmpdir(), "tickwell-console-"));
   #clients = [];
   #flags;
-  nats = "127.0.0.1:0";
-  http = "127.0.0.1:0";
+  // An address that the other tests leave alone, so that none takes a port during a restart.
+  nats = "127.0.0.2:0";
+  http = "127.0.0.2:0";
 
   constructor(toml = "", flags = []) {
     writeFileSync(join(this.#directory, "tickwell.toml"), toml);

@@ -77,12 +77,16 @@ scenario("a suspect mark comes and goes", {}, async ({ page, feed, open, see, pu
   await see(".tile", "1 suspect");
   await page.getByRole("link", { name: "md.IBM" }).click();
   await see(".alert", "Suspect: sequence-gap");
-  feed.subscribe("$RECAP.md.IBM", { callback: () => publish("md.IBM", "RECAP", 6, { wBidPrice: 12 }) });
+  const recap = () => publish("md.IBM", "RECAP", 6, { wBidPrice: 12 });
+  const requests = feed.subscribe("$RECAP.md.IBM", { callback: recap });
   await feed.flush();
   await page.getByRole("button", { name: "Ask for a recap" }).click();
   await see("#notice", "Asked the publisher");
   await see(".state", /^live/);
   assert.ok(await page.locator(".alert").isHidden());
+  // A late recap would bring the image back.
+  requests.unsubscribe();
+  await feed.flush();
   await page.getByRole("button", { name: "Delete the image" }).click();
   await see(".state", "no data");
 });

@@ -6,8 +6,7 @@ use std::net::TcpStream;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use super::*;
-use crate::durable::PERSISTENT;
-use crate::support::wait_until;
+use crate::support::{PERSISTENT, wait_until};
 
 /// A client that was there first, and must still be served afterwards.
 struct Bystander(Client);

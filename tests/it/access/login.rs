@@ -3,8 +3,8 @@
 use std::os::unix::fs::PermissionsExt;
 
 use super::*;
-use crate::durable::{PERSISTENT, tree};
-use crate::support::{tickwell, wait_until};
+use crate::durable::tree;
+use crate::support::{PERSISTENT, passwd, tickwell, wait_until};
 
 /// What a NATS client is told before it is cut off.
 fn refusal(broker: &Broker, first: &str) -> Vec<Frame> {
@@ -68,13 +68,7 @@ fn a_second_connect_gains_nothing() {
 
 #[test]
 fn a_hash_from_passwd_lets_the_commands_in() {
-    let made =
-        Process::spawn_with_input(tickwell().arg("passwd"), "pass wörd\r\n".as_bytes()).finish();
-    // A real hash is slow in a debug build.
-    let broker = Broker::start(&format!(
-        "limits.login_timeout = '60s'\n[users.ann]\npassword = '{}'",
-        made.success().trim()
-    ));
+    let broker = Broker::start(&format!("users.ann.password = '{}'", passwd("pass wörd\r\n")));
     let publish = |password| {
         let mut command = broker.command(&["pub", "orders", "x", "--user", "ann"]);
         Process::spawn(command.env("TICKWELL_PASSWORD", password)).finish()

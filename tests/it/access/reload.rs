@@ -1,19 +1,20 @@
 //! SIGHUP.
 
 use super::*;
-use crate::durable::PERSISTENT;
-use crate::support::{Signal, wait_until};
+use crate::support::{PERSISTENT, Signal};
 
 fn can_log_in(broker: &Broker, user: &str, password: &str) -> bool {
     let connect = format!("CONNECT {}\r\n", json!({"user": user, "pass": password}));
     exchange(&mut Client::open(broker.nats()), &connect).1.is_empty()
 }
 
-/// Reloads with `users`, `admin`, and a newcomer whose login shows that it has happened.
+/// Reloads with `users`, `admin`, and a newcomer who must then be able to log in.
 fn reload(broker: &Broker, users: &str) {
     broker.configure(&[users, &user("admin", "admin = true"), &user("newcomer", "")].concat());
     broker.signal(Signal::HUP);
-    wait_until("the reload", || can_log_in(broker, "newcomer", &password("newcomer")));
+    // New users get in a moment before the new rights reach those who are connected.
+    broker.wait_for_log("reloaded the settings");
+    assert!(can_log_in(broker, "newcomer", &password("newcomer")));
 }
 
 /// `ann` with these rights. Her hash stays the same, as it would in an edited file.

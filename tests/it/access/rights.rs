@@ -1,8 +1,7 @@
 //! Each way in, against each right and each VPN.
 
 use super::*;
-use crate::durable::PERSISTENT;
-use crate::support::wait_until;
+use crate::support::{PERSISTENT, wait_until};
 
 const SUBJECTS: [&str; 2] = ["md.open.A", "md.closed.A"];
 

@@ -1,7 +1,7 @@
 //! A client cannot speak as the broker, nor overhear what the broker says to another.
 
 use super::*;
-use crate::durable::PERSISTENT;
+use crate::support::PERSISTENT;
 
 #[test]
 fn not_even_an_admin_publishes_on_the_brokers_subjects() {
@@ -127,6 +127,7 @@ fn recap_requests_take_the_right_to_publish_and_events_take_admin() {
         feed.publish(subject, image("A"));
         feed.publish(subject, r#"{"MdMsgType":"QUOTE","MdSeqNum":9}"#);
     }
+    feed.flush();
     let wanted = ["$RECAP.md.open.A", "$RECAP.md.closed.A", "$EVENT.suspect"];
     let mut heard = names.map(|_| std::collections::BTreeSet::new());
     while !wanted.iter().all(|subject| heard[0].contains(*subject)) {

@@ -4,20 +4,15 @@ mod programs;
 
 use std::process::Command;
 
-use crate::support::{Broker, Process, repository, tickwell};
+use crate::support::{Broker, Process, passwd, repository};
 
 const PASSWORD: &str = "correct-horse";
 
 /// `feed` may do anything. `desk` may only subscribe to `TEST.IBM` and fetch a dictionary.
 fn users() -> String {
-    let hash =
-        Process::spawn_with_input(tickwell().arg("passwd"), PASSWORD.as_bytes()).finish().success();
-    let password = format!("password = {:?}", hash.trim());
+    let password = format!("password = {:?}", passwd(PASSWORD));
     let rights = r#"subscribe = ["TEST.IBM", "_MDDD.>"]"#;
-    // A debug build checks a password slowly.
-    format!(
-        "limits.login_timeout = '60s'\n[users.feed]\n{password}\n[users.desk]\n{password}\npublish = []\n{rights}"
-    )
+    format!("[users.feed]\n{password}\n[users.desk]\n{password}\npublish = []\n{rights}")
 }
 
 /// Runs one function of a Python file in this folder against a broker with these settings.

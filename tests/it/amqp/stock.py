@@ -80,6 +80,8 @@ class Program:
     def send(self, topic, fields, kind=PUBLISH, **more):
         self.sender.transfer(self.link, self.encode(topic, fields, kind, **more))
         self.sender.flush()
+        # A request, or a publisher's first answer, takes effect on the receiving connection.
+        self.receiver.flush()
 
     def request(self, topic, fields):
         inbox = f"_INBOX.{uuid.uuid4()}"
@@ -300,7 +302,6 @@ def every_address_shape_serves_a_subscriber_that_wants_no_initial():
         # The answer to a later request shows that the first has taken effect.
         inbox = client.request("_MDDD.WOMBAT.DATA_DICT", {})
         equal(client.next().subject, inbox)
-        client.receiver.flush()
         feed.publish("TEST.IBM", "QUOTE", MamaSenderId=77, wBidPrice=7)
         fields = by_fid(client.next().body)
         equal((fields[1], fields[2], fields[BID]), (QUOTE, OK, 7))

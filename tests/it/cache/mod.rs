@@ -49,7 +49,6 @@ fn a_miss_and_a_gap_ask_the_publisher_once() {
     let broker = Broker::start("");
     let (mut publisher, mut client) = (broker.client(), broker.client());
     publisher.subscribe("$RECAP.md.>");
-    publisher.flush();
     assert_eq!(quality(&mut client, "md.unanswered"), "no-data");
     assert_eq!(publisher.message().subject, "$RECAP.md.unanswered");
 
@@ -124,17 +123,31 @@ fn an_embedded_plug_in_decides_what_is_cached() {
     assert_eq!(serde_json::from_str::<Value>(lines[2].1).unwrap()["wBidPrice"], 101);
 }
 
-#[test]
-fn silence_makes_an_image_suspect_and_then_removes_it() {
-    let broker = Broker::start("[cache.md]\nstale_after = \"200ms\"\nlifetime = \"2s\"");
+/// A client that follows `md.X`, and has just published its image.
+fn follower(broker: &Broker) -> Client {
     let mut client = broker.client();
     client.subscribe("$SUB.image.md.X");
     client.messages_until_event("end-of-images");
     send(&mut client, "md.X", "INITIAL", 1, json!({}));
+    client
+}
+
+#[test]
+fn silence_makes_an_image_suspect_until_its_next_update() {
+    let broker = Broker::start("cache.md.stale_after = '200ms'");
+    let mut client = follower(&broker);
     client.messages_until_event("suspect");
     send(&mut client, "md.X", "QUOTE", 2, json!({}));
     client.messages_until_event("ok");
     assert_eq!(client.message().json()["reason"], "stale-after");
-    assert_eq!(client.message().json()["MdMsgType"], "DELETE");
+}
+
+#[test]
+fn a_longer_silence_removes_the_image() {
+    let broker = Broker::start("cache.md = { stale_after = '50ms', lifetime = '500ms' }");
+    let mut client = follower(&broker);
+    let messages = std::iter::repeat_with(|| client.message()).filter(|it| it.event().is_none());
+    let types: Vec<_> = messages.take(2).map(|it| it.json()["MdMsgType"].take()).collect();
+    assert_eq!(types, ["INITIAL", "DELETE"]);
     assert_eq!(quality(&mut client, "md.X"), "no-data");
 }

@@ -32,8 +32,10 @@ fn stats_shows_a_stalled_session_and_the_pools() {
     }
     feed.flush();
     let stats = wait_for("a disk queue", || {
-        Some(answer(&broker, &["stats"])).filter(|it| it["sessions"][0]["disk_bytes"] != 0)
+        let all = answer(&broker, &["stats"]);
+        (all["stats"]["counters"]["messages_spilled"] != 0).then_some(all)
     });
+    assert_ne!(stats["sessions"][0]["disk_bytes"], 0);
     assert_eq!(stats["sessions"][0]["subscription"], "$SUB.window=1.md.>");
     assert_eq!(stats["pools"]["pools"][0]["images"], 1);
     let text = broker.run(&["stats", "--text"]).success();

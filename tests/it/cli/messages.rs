@@ -107,10 +107,10 @@ fn sub_prints_images_events_and_any_payload_as_json_lines() {
 
 #[test]
 fn sub_starts_over_after_a_restart() {
-    let mut broker = Broker::start("");
+    let mut broker = Broker::start_alone();
     let screen = subscriber(&broker, &["md.>", "--image"]);
     broker.run(&["pub", "md.A", IMAGE]).success();
-    broker.restart_on_same_ports();
+    broker.restart_on_same_port();
     wait_until("the saved image", || screen.stdout().contains("POSSIBLY_STALE"));
     assert_eq!(screen.stdout().matches(r#""event":"start""#).count(), 2);
     assert_says(&screen.stderr(), "lost the connection");
@@ -139,7 +139,11 @@ fn sub_loses_nothing_to_a_slow_pipe_and_ends_quietly_with_it() {
     feed.send((0..TOTAL).map(|n| format!("PUB x 6\r\n{n:06}\r\n")).collect::<String>());
     feed.flush();
     assert!(lines.take(TOTAL).eq((0..TOTAL).map(|n| format!("x  {n:06}"))));
-    feed.publish("x", "nobody reads this");
+    // Another test's child holds a copy of the pipe until its exec, so one write may still succeed.
+    wait_until("the closed pipe to be noticed", || {
+        feed.publish("x", "nobody reads this");
+        child.try_wait().unwrap().is_some()
+    });
     let output = child.wait_with_output().unwrap();
     assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &b""[..]));
 }

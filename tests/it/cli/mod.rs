@@ -8,15 +8,11 @@ mod serve;
 
 use serde_json::Value;
 
-/// On a loaded machine, an unoptimised build can take longer than the default to check a password.
-const PATIENT: &str = "limits.login_timeout = '60s'\n";
+use crate::support::passwd;
 
 /// A user `feed` with the password `sesame`, and these more settings for it.
 fn feed_user(rights: &str) -> String {
-    use crate::support::{Process, tickwell};
-    let hash =
-        Process::spawn_with_input(tickwell().arg("passwd"), b"sesame\r\n").finish().success();
-    format!("{PATIENT}[users.feed]\npassword = '{}'\n{rights}", hash.trim())
+    format!("[users.feed]\npassword = '{}'\n{rights}", passwd("sesame\r\n"))
 }
 
 #[track_caller]

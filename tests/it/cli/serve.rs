@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{PATIENT, assert_says, feed_user, json_lines};
+use super::{assert_says, feed_user, json_lines};
 use crate::support::{Broker, Client, Process, Signal, run, tickwell, wait_until};
 
 #[test]
@@ -18,7 +18,7 @@ fn the_ready_line_names_the_open_listeners_and_an_interrupt_exits_cleanly() {
 
 #[test]
 fn a_reload_takes_good_settings_and_keeps_the_old_ones_over_bad() {
-    let broker = Broker::start(&format!("{PATIENT}log.format = 'json'"));
+    let broker = Broker::start("log.format = 'json'");
     broker.configure(&format!("log.format = 'json'\n{}", feed_user("")));
     broker.signal(Signal::HUP);
     broker.wait_for_log("reloaded the settings");

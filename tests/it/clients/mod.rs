@@ -108,7 +108,7 @@ async fn converse(url: String) -> Result<Value, async_nats::Error> {
 }
 
 fn joins_late(mut example: Command) {
-    let mut broker = Broker::start("");
+    let mut broker = Broker::start_alone();
     let mut feed = broker.client();
     feed.publish("md.A", r#"{"MdMsgType":"INITIAL","MdSeqNum":1,"wBidPrice":1.5,"wAskPrice":9.5}"#);
     feed.publish("md.A", r#"{"MdMsgType":"QUOTE","MdSeqNum":2,"wBidPrice":2.5}"#);
@@ -130,7 +130,7 @@ fn joins_late(mut example: Command) {
     assert_eq!(output.lines().filter(|line| !line.starts_with('{')).collect::<Vec<_>>(), expected);
 
     // A parting `-ERR` would make nats-py close for good.
-    broker.restart_on_same_ports();
+    broker.restart_on_same_port();
     wait_until("a second start", || joiner.stdout().matches("end-of-images").count() == 2);
 }
 

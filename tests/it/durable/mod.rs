@@ -9,9 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::support::{Broker, Client, Message};
-
-pub const PERSISTENT: &[(&str, &str)] = &[("Delivery-Mode", "persistent")];
+use crate::support::{Broker, Client, Message, PERSISTENT};
 
 /// Subscribes with these options and pattern, and takes the `start` event.
 #[track_caller]

@@ -8,9 +8,7 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use crate::support::{Broker, Client, Message, wait_until};
-
-const PERSISTENT: &[(&str, &str)] = &[("Delivery-Mode", "persistent")];
+use crate::support::{Broker, Client, Message, PERSISTENT, wait_until};
 
 fn numbered(n: u64) -> String {
     format!("{n:01000}")
@@ -68,7 +66,6 @@ fn a_socket_that_is_not_read_spills_and_loses_nothing() {
     let [mut slow, mut leaving, mut healthy, mut publisher] = [(); 4].map(|()| broker.client());
     for client in [&mut slow, &mut leaving, &mut healthy] {
         client.subscribe("a");
-        client.flush();
     }
     publish(&mut publisher, 0..30_000);
     assert_eq!(read_until(&mut healthy, 0, 30_000).len(), 30_000);
@@ -132,7 +129,9 @@ fn a_full_disk_and_a_damaged_file_are_losses_that_are_told() {
 
     wait_until("the files are gone", || spill_files(&broker).is_empty());
     publish(&mut publisher, 0..500);
-    wait_until("spilling resumes", || stats(&broker)["spill_bytes"].as_u64() > Some(450_000));
+    // Spilled bytes are counted before they are written, and leave memory only afterwards.
+    wait_until("the backlog is on disk", || stats(&broker)["buffer_bytes"].as_u64() < Some(20_000));
+    assert!(stats(&broker)["spill_bytes"].as_u64() > Some(450_000));
     let last = spill_files(&broker).into_iter().max().unwrap();
     std::fs::write(&last, vec![b'1'; last.metadata().unwrap().len() as usize]).unwrap();
     assert!((300..500).contains(&read_until(&mut slow, 0, 500).len()));

@@ -1,7 +1,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::*;
-use crate::support::{Client, Process, tickwell, wait_until};
+use crate::support::{Client, passwd, wait_until};
 
 const UPGRADE: [&str; 4] = [
     "Connection: upgrade",
@@ -39,9 +39,7 @@ fn every_route_but_healthz_refuses_a_foreign_host_or_origin() {
 
 #[test]
 fn every_route_but_healthz_takes_a_login_and_every_change_an_admin() {
-    let hash =
-        Process::spawn_with_input(tickwell().arg("passwd"), "p:é".as_bytes()).finish().success();
-    let broker = Broker::start(&format!("users.ann.password = '{}'", hash.trim()));
+    let broker = Broker::start(&format!("users.ann.password = '{}'", passwd("p:é")));
     let ann = basic("ann", "p:é");
     for route in every_route(&broker, &[&ann]) {
         for header in ["Accept: */*", "Authorization: Basic !", "Authorization: Bearer x"] {
@@ -60,12 +58,11 @@ fn every_route_but_healthz_takes_a_login_and_every_change_an_admin() {
 
 #[test]
 fn no_report_or_change_reaches_past_the_callers_rights() {
-    let hash = Process::spawn_with_input(tickwell().arg("passwd"), b"p").finish().success();
     let broker = Broker::start(&format!(
         "flow = {{ max_connection_buffer_size = 4096, max_persistent_store_size = '64KiB' }}\n\
          users.ann.password = '{0}'\n\
          users.boss = {{ password = '{0}', admin = true, subscribe = 'md.open.>' }}",
-        hash.trim()
+        passwd("p")
     ));
     let (ann, boss) = (basic("ann", "p"), basic("boss", "p"));
     for route in ["POST /api/v1/recaps/md.closed.A", "DELETE /api/v1/images/md.closed.A"] {

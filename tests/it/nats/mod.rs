@@ -13,7 +13,6 @@ fn a_plain_subscriber_gets_each_message_byte_for_byte_and_nothing_else() {
     let broker = Broker::start("");
     let (mut subscriber, mut publisher) = (broker.client(), broker.client());
     subscriber.subscribe(">");
-    subscriber.flush();
     let large = vec![b'\n'; 3 << 20];
     let payloads: [&[u8]; 4] =
         [b"", b"{ \"MdMsgType\" : \"QUOTE\" }", b"{\xff\r\nPING\r\n", &large];
@@ -90,7 +89,6 @@ fn a_bad_frame_costs_only_its_own_connection() {
     let broker = Broker::start("limits.max_payload = 100");
     let mut bystander = broker.client();
     bystander.subscribe("a");
-    bystander.flush();
     let long = format!("SUB {} 1\r\n", "a".repeat(5000));
     let frames = [
         ("PUB a 101\r\n", "Maximum Payload Violation"),

@@ -1,7 +1,7 @@
 //! `tickwell serve` in a temporary directory, on free ports.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -22,7 +22,8 @@ pub struct Broker {
 }
 
 impl Broker {
-    /// Starts with these settings. A listener that they leave out takes a free loopback port.
+    /// Starts with these settings. A listener that they leave out takes a free loopback port, and
+    /// unless they say otherwise a login has as long as anything else in a test.
     #[track_caller]
     pub fn start(toml: &str) -> Self {
         Self::start_with(toml, |_| {})
@@ -47,6 +48,14 @@ impl Broker {
         prepare(&mut command);
         let (process, addresses) = spawn_until_ready(&mut command);
         Self { process, addresses, prepare: Box::new(prepare), dir }
+    }
+
+    /// A broker for [`Broker::restart_on_same_port`]. It has a loopback address to itself, where no
+    /// other test can take its port while it is down.
+    #[track_caller]
+    pub fn start_alone() -> Self {
+        let host = Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
+        Self::start(&format!("listen.nats = '{host}:0'"))
     }
 
     /// The error of a broker that must refuse to start with these settings.
@@ -148,11 +157,10 @@ impl Broker {
         self.restart_with(&[]);
     }
 
-    /// As [`Broker::restart`], for clients that reconnect by themselves.
+    /// As [`Broker::restart`], for NATS clients that reconnect by themselves.
     #[track_caller]
-    pub fn restart_on_same_ports(&mut self) {
-        let sets = self.addresses.iter().map(|(name, at)| format!("--set=listen.{name}={at}"));
-        self.restart_with(&sets.collect::<Vec<_>>());
+    pub fn restart_on_same_port(&mut self) {
+        self.restart_with(&[format!("--set=listen.nats={}", self.nats())]);
     }
 
     /// The command that starts this broker, for a test of a start that must fail.
@@ -207,6 +215,9 @@ fn write_config(dir: &Path, toml: &str) {
     for name in LISTENERS {
         listen.as_table_mut().unwrap().entry(name).or_insert("127.0.0.1:0".into());
     }
+    let limits = table.entry("limits").or_insert(toml::Table::new().into());
+    let patience = format!("{}s", PATIENCE.as_secs());
+    limits.as_table_mut().unwrap().entry("login_timeout").or_insert(patience.into());
     std::fs::write(dir.join("tickwell.toml"), table.to_string()).unwrap();
 }
 

@@ -11,11 +11,13 @@ use std::time::{Duration, Instant};
 pub use broker::Broker;
 pub use client::{Client, Frame, Message};
 pub use nats_server::NatsServer;
-pub use process::{Finished, Process, run, tickwell};
+pub use process::{Finished, Process, passwd, run, tickwell};
 pub use rustix::process::Signal;
 
 /// How long a test waits for anything. Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(180);
+
+pub const PERSISTENT: &[(&str, &str)] = &[("Delivery-Mode", "persistent")];
 
 /// Asks `probe` until it gives a value, and fails the test with `what` if it never does.
 #[track_caller]

@@ -25,6 +25,13 @@ pub fn run(args: &[&str]) -> Finished {
     Process::spawn(tickwell().args(args)).finish()
 }
 
+/// The hash that `tickwell passwd` makes of this input.
+#[track_caller]
+pub fn passwd(input: &str) -> String {
+    let mut process = Process::spawn_with_input(tickwell().arg("passwd"), input.as_bytes());
+    process.finish().success().trim().to_owned()
+}
+
 /// A child process, killed when this is dropped. Its output goes to files, so it never blocks.
 pub struct Process {
     child: Child,

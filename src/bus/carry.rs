@@ -79,6 +79,10 @@ impl Link {
         let mut messages = Vec::from_iter(first);
         messages.extend(std::iter::from_fn(next).take(BATCH));
         self.dealt_with += messages.len() as u64;
+        // The library reconnects unseen, so these may lie beyond a gap that nothing else shows.
+        if !messages.is_empty() && self.may_have_lost() {
+            self.suspend();
+        }
         let (now, mut run) = (clock::now(), Vec::with_capacity(messages.len()));
         for message in messages.iter().filter(|message| !is_internal(message.subject.as_bytes())) {
             let Some(arrival) = self.arrival(lane, message) else { continue };
@@ -119,7 +123,8 @@ impl Link {
         let Self { client, shared, instances, .. } = self;
         let is_recovering = instances.iter().any(|instance| instance.recovery.is_some());
         let publish = |batch: &mut Batch<'_>| {
-            for &(message, Arrival { publisher, place }) in run {
+            for (index, &(message, Arrival { publisher, place })) in run.iter().enumerate() {
+                batch.expect(|| Some(run.get(index + 1)?.0.subject.as_bytes()));
                 let subject = message.subject.as_bytes();
                 if !shared.carried.holds(subject) {
                     continue;

@@ -122,6 +122,7 @@ impl Link {
                 () = shared.context.stop.cancelled() => return self.leave().await,
                 (lane, message) = arrival => {
                     self.import(lane, Some(message)).await;
+                    self.check_connection().await;
                     tokio::task::yield_now().await;
                 }
                 () = owner.outbox.wait(), if may_send => self.export_some(),
@@ -194,6 +195,19 @@ impl Link {
         self.instances.iter_mut().for_each(|instance| instance.restart_copy(clock::now()));
     }
 
+    /// Whether something has happened that [`Self::check_connection`] will take for a loss.
+    pub(super) fn may_have_lost(&self) -> bool {
+        let connection = &self.shared.connection;
+        connection.current() != self.connection || connection.reports.dropped.load(Relaxed)
+    }
+
+    /// Marks the images, and answers nothing until [`Self::check_connection`] has seen to the rest.
+    pub(super) fn suspend(&self) {
+        if self.shared.last_tick.swap(0, Relaxed) != 0 {
+            self.instances.iter().filter(|i| !i.lanes.is_empty()).for_each(Instance::distrust);
+        }
+    }
+
     /// Notices a reconnect, a drop inside the client library, or that this process stood still.
     async fn check_connection(&mut self) {
         let (shared, now) = (self.shared.clone(), clock::now());
@@ -202,15 +216,14 @@ impl Link {
             let state = if current.is_some() { "connected" } else { "disconnected" };
             shared.vpn.monitor().raise("bus", || json!({"state": state}));
             state
-        } else if current.is_some() && now >= shared.last_tick.load(Relaxed) + SILENCE {
-            "stalled"
         } else if shared.connection.reports.dropped.swap(false, Relaxed) {
             "slow-consumer"
+        } else if current.is_some() && now >= shared.last_tick.load(Relaxed) + SILENCE {
+            "stalled"
         } else {
             return shared.last_tick.store(now, Relaxed);
         };
-        // Nothing is answered until the images are marked.
-        shared.last_tick.store(0, Relaxed);
+        self.suspend();
         // An image from before the loss must not clear its mark.
         self.catch_up().await;
         let now = clock::now();

@@ -8,8 +8,11 @@ const KEEP_ANSWERING: &str = "[cache.md]\nstop_on_lost_message = false";
 
 /// Publishes an image of md.X through `from`, and waits until `to` has it.
 fn feed(from: &Broker, to: &Broker) -> Client {
-    let mut feed = from.client();
+    let (mut feed, mut reader) = (from.client(), to.client());
+    reader.subscribe("md.X");
     publish(&mut feed, "md.X", &quote(1));
+    // A `$GET` ahead of the image would send a recap request of its own across the bus.
+    reader.message();
     wait_for_image(&mut to.client(), "md.X", "ok", Some(1));
     feed
 }
@@ -34,6 +37,27 @@ fn a_node_that_is_cut_off_tells_its_subscribers_then_mends_them_from_a_peer() {
     wait_for_image(&mut b.client(), "md.X", "ok", Some(2));
     b.wait_for_log(r#""state":"stopped""#);
     wait_until("a to hear of the loss", || instances(&a)[1]["last_loss_unix_ms"].is_u64());
+}
+
+#[test]
+fn the_first_update_after_a_reconnect_comes_behind_the_warning() {
+    let server = NatsServer::start();
+    let proxy = Proxy::to(server.address);
+    let [a] = start_nodes([(&proxy.url(), "[cache.md]\ncheck_sequence = false")]);
+    let (mut feed, mut reader) = (server.client(), a.client());
+    reader.subscribe("$SUB.image.md.>");
+    reader.messages_until_event("end-of-images");
+    publish(&mut feed, "md.X", &quote(1));
+    assert_eq!(reader.message().json()["MdSeqNum"], 1);
+    proxy.swallow();
+    publish(&mut feed, "md.X", &quote(2));
+    wait_until("the update to be lost", || proxy.has_swallowed("QUOTE"));
+    proxy.mend();
+    let first = (3..).find_map(|seq| {
+        publish(&mut feed, "md.X", &quote(seq));
+        reader.drain().into_iter().next()
+    });
+    assert_eq!(first.unwrap().json()["event"], "suspect");
 }
 
 #[test]

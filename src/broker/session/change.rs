@@ -286,7 +286,7 @@ impl Session {
 
     fn is_behind(&self, state: &State) -> bool {
         let waiting = state.queue.bytes();
-        state.window.as_ref().is_some_and(|window| window.is_full())
+        state.window.as_ref().is_some_and(|window| window.is_full_with(state.queue.messages))
             || waiting > self.sizes.buffer / 4
             || (waiting > 16 * 1024 && !self.owner.outbox.is_writable())
     }

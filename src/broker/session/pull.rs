@@ -115,8 +115,10 @@ impl<F: FnMut(Delivery<'_>) -> bool> Pull<'_, F> {
                 continue;
             }
             match state.queue.front() {
-                Front::Lost(dropped) => self.loss(dropped)?,
-                Front::OnDisk => return Err(Stop::Waiting),
+                Front::Lost if state.window.as_mut().is_none_or(Window::admits_loss) => {
+                    self.loss(state.queue.take_loss())?;
+                }
+                Front::Lost | Front::OnDisk => return Err(Stop::Waiting),
                 Front::Empty => {
                     self.journal(state, Position::MAX)?;
                     return Err(Stop::Waiting);

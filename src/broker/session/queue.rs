@@ -64,7 +64,8 @@ struct Open {
 pub enum Front {
     Empty,
     OnDisk,
-    Lost(u64),
+    /// To be followed by [`Queue::take_loss`].
+    Lost,
     /// To be followed by [`Queue::consume`].
     Records(Tag, Bytes),
 }
@@ -198,15 +199,23 @@ impl Queue {
         if self.chunks.is_empty() {
             self.seal();
         }
-        let lost = self.chunks.front_mut().map_or(&mut self.lost_at_end, |c| &mut c.lost_before);
-        if let Some(lost) = lost.take() {
-            return Front::Lost(lost);
+        if self.loss_in_front().is_some() {
+            return Front::Lost;
         }
         match self.chunks.front().map(|chunk| &chunk.body) {
             None => Front::Empty,
             Some(Body::Disk(_)) => Front::OnDisk,
             Some(Body::Memory { tag, bytes }) => Front::Records(tag.clone(), bytes.clone()),
         }
+    }
+
+    fn loss_in_front(&mut self) -> &mut Option<u64> {
+        self.chunks.front_mut().map_or(&mut self.lost_at_end, |chunk| &mut chunk.lost_before)
+    }
+
+    /// The number of messages that were dropped at the front.
+    pub fn take_loss(&mut self) -> u64 {
+        self.loss_in_front().take().unwrap_or(0)
     }
 
     /// Removes `len` bytes from the front chunk, after which `tag_after` holds.

@@ -22,13 +22,23 @@ pub struct Window {
     batch: u32,
     since_asking: u32,
     sent: u64,
+    /// A loss has been told since the last message.
+    told_loss: bool,
     /// By number, with each persistent message's place in the journal.
     open: BTreeMap<u64, Option<Position>>,
 }
 
 impl Window {
     pub fn new(mode: AckMode, size: usize, batch: u32) -> Self {
-        Self { mode, size, batch, since_asking: 0, sent: 0, open: BTreeMap::new() }
+        Self {
+            mode,
+            size,
+            batch,
+            since_asking: 0,
+            sent: 0,
+            told_loss: false,
+            open: BTreeMap::new(),
+        }
     }
 
     pub fn unacknowledged(&self) -> usize {
@@ -36,12 +46,22 @@ impl Window {
     }
 
     pub fn is_full(&self) -> bool {
-        self.open.len() >= self.size
+        self.is_full_with(0)
+    }
+
+    pub fn is_full_with(&self, more: u64) -> bool {
+        self.open.len() as u64 + more >= self.size as u64
+    }
+
+    /// One loss is told past a full window. Those that follow it wait, and are told as one.
+    pub fn admits_loss(&mut self) -> bool {
+        !(std::mem::replace(&mut self.told_loss, true) && self.is_full())
     }
 
     /// Notes a message. `more` says that another is known to follow at once.
     pub fn send(&mut self, position: Option<Position>, more: bool) -> Ack {
         self.sent += 1;
+        self.told_loss = false;
         self.since_asking += 1;
         self.open.insert(self.sent, position);
         if self.mode == AckMode::DupsOk && self.since_asking < self.batch && more && !self.is_full()

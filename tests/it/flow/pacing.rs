@@ -103,6 +103,33 @@ fn conflation_merges_quotes_and_never_passes_a_trade() {
 }
 
 #[test]
+fn a_burst_that_outruns_the_window_is_conflated() {
+    let broker = Broker::start("");
+    let mut slow = stalled(&broker, "conflate,window=2.md.X");
+    let burst = (1..=100).map(|seq| {
+        let update = json!({"MdMsgType": "QUOTE", "MdSeqNum": seq}).to_string();
+        format!("PUB md.X {}\r\n{update}\r\n", update.len())
+    });
+    slow.send(burst.collect::<String>());
+    let numbers = [(); 3].map(|()| acknowledged(&mut slow).json()["MdSeqNum"].take());
+    assert_eq!(numbers, [1, 2, 100]);
+}
+
+#[test]
+fn losses_behind_a_full_window_are_told_once_and_then_summed() {
+    let flow = "enable_publisher_slowdown = false\ndrop_oldest_message = true";
+    let broker = Broker::start(&format!("{SMALL}{flow}"));
+    let (mut slow, mut publisher) = (stalled(&broker, "window=1.a"), broker.client());
+    publish(&mut publisher, 0..1);
+    let first = slow.message();
+    (1..300).for_each(|n| publish(&mut publisher, n..n + 1));
+    let [loss] = &slow.drain()[..] else { panic!("not one event") };
+    slow.publish(first.reply.as_deref().unwrap(), "");
+    let next = 1 + loss.json()["dropped"].as_u64().unwrap();
+    assert_eq!(read_until(&mut slow, next, 300).last(), Some(&299));
+}
+
+#[test]
 fn a_window_opens_only_by_its_own_acknowledgements() {
     let broker = Broker::start("");
     let (mut slow, mut publisher) = (stalled(&broker, "window=3.a"), broker.client());

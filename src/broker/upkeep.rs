@@ -35,7 +35,7 @@ impl Broker {
     /// Takes back memory and disk from sessions that had them before they became scarce.
     fn share_out(&self) {
         let (excess, short) =
-            (self.resources.disk.spill_excess(), self.resources.memory.is_short());
+            (self.resources.disk.take_spill_excess(), self.resources.memory.is_short());
         if excess == 0 && !short {
             return;
         }
@@ -89,6 +89,7 @@ impl Vpn {
     fn log(&self, Raised { kind, total, detail, .. }: &Raised) {
         let vpn = &self.name;
         match *kind {
+            "bus" if detail["state"] == "connected" => tracing::info!(vpn, total, "bus: {detail}"),
             "plugin" => tracing::warn!(vpn, total, "Mama Logs: {detail}"),
             "ok" | "spill" | "admin" | "instance" => tracing::info!(vpn, total, "{kind}: {detail}"),
             _ => tracing::warn!(vpn, total, "{kind}: {detail}"),

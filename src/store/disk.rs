@@ -17,11 +17,20 @@ pub struct DiskBudget {
     dir: PathBuf,
     limit: Option<u64>,
     used: [AtomicU64; 2],
+    /// Free space that durable data lately found wanting.
+    shortfall: AtomicU64,
+}
+
+/// A file system's bytes.
+#[derive(Clone, Copy)]
+struct Space {
+    size: u64,
+    free: u64,
 }
 
 impl DiskBudget {
     pub fn new(dir: PathBuf, limit: Option<u64>) -> Self {
-        Self { dir, limit, used: Default::default() }
+        Self { dir, limit, used: Default::default(), shortfall: AtomicU64::new(0) }
     }
 
     /// Whether `bytes` more may be written. This asks the file system, so it is for disk threads.
@@ -31,24 +40,30 @@ impl DiskBudget {
             Use::Spill => durable + self.used(Use::Spill) <= limit - limit / 10,
             Use::Durable => durable <= limit,
         });
-        within_limit && !self.nearly_full(user, bytes)
+        within_limit && self.space().is_none_or(|space| self.fits(space, user, bytes))
     }
 
-    fn nearly_full(&self, user: Use, bytes: u64) -> bool {
-        rustix::fs::statvfs(&self.dir).is_ok_and(|disk| {
-            let size = disk.f_blocks.saturating_mul(disk.f_frsize);
-            let spare = match user {
-                Use::Spill => (size / 10).min(GIB),
-                Use::Durable => (size / 20).min(128 * MIB),
-            };
-            disk.f_bavail.saturating_mul(disk.f_frsize) < spare + bytes
-        })
+    fn space(&self) -> Option<Space> {
+        let disk = rustix::fs::statvfs(&self.dir).ok()?;
+        let [size, free] = [disk.f_blocks, disk.f_bavail].map(|n| n.saturating_mul(disk.f_frsize));
+        Some(Space { size, free })
+    }
+
+    fn fits(&self, Space { size, free }: Space, user: Use, bytes: u64) -> bool {
+        if user == Use::Spill {
+            return free >= (size / 10).min(GIB) + bytes;
+        }
+        // Spill starts to give way before durable data has to be refused.
+        let spare = (size / 20).min(128 * MIB);
+        self.shortfall.fetch_max((spare + spare / 2 + bytes).saturating_sub(free), Relaxed);
+        free >= spare + bytes
     }
 
     /// Bytes that spill must give up because durable data has grown into its space.
-    pub fn spill_excess(&self) -> u64 {
+    pub fn take_spill_excess(&self) -> u64 {
         let total = self.used(Use::Spill) + self.used(Use::Durable);
-        self.limit.map_or(0, |limit| total.saturating_sub(limit).min(self.used(Use::Spill)))
+        let past_limit = self.limit.map_or(0, |limit| total.saturating_sub(limit));
+        past_limit.max(self.shortfall.swap(0, Relaxed)).min(self.used(Use::Spill))
     }
 
     /// The largest spill file that still lets space come back in useful steps.
@@ -66,5 +81,23 @@ impl DiskBudget {
 
     pub fn release(&self, user: Use, bytes: u64) {
         self.used[user as usize].fetch_sub(bytes, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_a_limit_spill_gives_way_before_durable_data_is_refused() {
+        let budget = DiskBudget::new(PathBuf::new(), None);
+        budget.add(Use::Spill, 500);
+        let ask = |user, free| {
+            (budget.fits(Space { size: 2000, free }, user, 10), budget.take_spill_excess())
+        };
+        assert_eq!([210, 209].map(|free| ask(Use::Spill, free)), [(true, 0), (false, 0)]);
+        let answers = [160, 150, 109].map(|free| ask(Use::Durable, free));
+        assert_eq!(answers, [(true, 0), (true, 10), (false, 51)]);
+        assert_eq!(budget.take_spill_excess(), 0);
     }
 }

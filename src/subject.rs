@@ -1,5 +1,7 @@
 //! Subjects and the patterns that match them: dot-separated tokens, `*` for one and `>` for the rest.
 
+use crate::short::{self, Block};
+
 /// The longest subject, pattern or reply subject, in bytes.
 pub const MAX_LEN: usize = 1024;
 
@@ -22,18 +24,37 @@ pub fn is_pattern(pattern: &[u8]) -> bool {
 }
 
 /// Whether a message can be published on `subject`: a pattern without wildcards.
+#[inline]
 pub fn is_literal(subject: &[u8]) -> bool {
-    // One branch-free pass clears the usual subject, which is ASCII with no wildcard character.
-    let (mut previous, mut unusual) = (b'.', false);
-    for &byte in subject {
-        unusual |= (byte as i8 <= b' ' as i8) | (byte == b'*') | (byte == b'>');
-        unusual |= (byte == b'.') & (previous == b'.');
-        previous = byte;
-    }
-    if unusual {
-        return is_pattern(subject) && tokens(subject).all(|token| token != b"*" && token != b">");
-    }
-    previous != b'.' && subject.len() <= MAX_LEN
+    is_usual(subject) || is_any_literal(subject)
+}
+
+#[cold]
+fn is_any_literal(subject: &[u8]) -> bool {
+    is_pattern(subject) && tokens(subject).all(|token| token != b"*" && token != b">")
+}
+
+/// Whether `subject` is a literal one of printable ASCII, with no wildcard character in it.
+#[inline(always)]
+fn is_usual(subject: &[u8]) -> bool {
+    // Each bit of `neighbours` says that a byte of the block and the next are so in the subject.
+    let is_clean = |block: &[u8; Block::LEN], neighbours: u32| {
+        let (block, dots) = (Block::new(block), Block::new(block).any_of(b"."));
+        block.below(b'!') | block.any_of(b"*>") | (dots & dots >> 1 & neighbours) == 0
+    };
+    let inside_is_clean = match subject.len() {
+        1..8 => {
+            subject.iter().all(|byte| byte.is_ascii_graphic() && !matches!(byte, b'*' | b'>'))
+                && subject.array_windows().all(|pair| pair != b"..")
+        }
+        8..Block::LEN => is_clean(&bytemuck::cast(short::ends(subject).map(u64::to_le)), !(1 << 7)),
+        Block::LEN..=MAX_LEN => {
+            let blocks = subject.array_windows().step_by(Block::LEN - 1);
+            blocks.chain(subject.last_chunk()).all(|block| is_clean(block, u32::MAX))
+        }
+        _ => false,
+    };
+    inside_is_clean && !subject.starts_with(b".") && !subject.ends_with(b".")
 }
 
 /// Whether everything that `inner` matches is matched by `pattern`. `inner` may be a plain subject.
@@ -89,7 +110,15 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(256))]
+        #![proptest_config(crate::seeded(1024))]
+        #[test]
+        fn the_quick_check_of_a_subject_equals_the_general_one(
+            subject in r"a{0,20}[a.*> é\x7f]{0,3}(\.a{0,20})?",
+        ) {
+            let subject = subject.as_bytes();
+            prop_assert_eq!(is_literal(subject), is_any_literal(subject));
+        }
+
         #[test]
         fn cover_and_overlap_agree_with_matching(
             left in r"([ab*]\.){0,3}[ab*>]",

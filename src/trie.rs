@@ -74,26 +74,32 @@ impl<T> Trie<T> {
     }
 
     /// Visits the value of each pattern that matches `subject`, always in the same order.
+    ///
+    /// Returns how many of its bytes decided that. If they are not all, every longer subject that
+    /// starts with them has the same matches.
     #[inline]
-    pub fn matches<'a>(&'a self, subject: &[u8], visit: &mut impl FnMut(&'a T)) {
-        let (mut node, mut remaining) = (self, Some(subject));
-        while let Some(subject) = remaining {
+    pub fn matches<'a>(&'a self, subject: &[u8], visit: &mut impl FnMut(&'a T)) -> usize {
+        let (mut node, mut remaining, mut all_decide) = (self, Some(subject), false);
+        let unread = loop {
+            let Some(unread) = remaining else {
+                node.exact.iter().for_each(|value| visit(value));
+                break None;
+            };
             if let Some(value) = &node.rest {
                 visit(value);
             }
             if node.any.is_none() && node.children.is_empty() {
-                return;
+                break remaining;
             }
-            let (token, rest) = split(subject);
+            let (token, rest) = split(unread);
             if let Some(any) = &node.any {
                 any.matches_below(rest, visit);
+                all_decide = true;
             }
-            let Some(child) = node.children.get(token) else { return };
+            let Some(child) = node.children.get(token) else { break rest };
             (node, remaining) = (child, rest);
-        }
-        if let Some(value) = &node.exact {
-            visit(value);
-        }
+        };
+        subject.len() - unread.filter(|_| !all_decide).map_or(0, <[u8]>::len)
     }
 
     /// Like [`Self::matches`], but only for patterns that spell out the first token.
@@ -111,7 +117,7 @@ impl<T> Trie<T> {
 
     fn matches_below<'a>(&'a self, rest: Option<&[u8]>, visit: &mut impl FnMut(&'a T)) {
         match (rest, &self.exact) {
-            (Some(rest), _) => self.matches(rest, visit),
+            (Some(rest), _) => _ = self.matches(rest, visit),
             (None, Some(value)) => visit(value),
             (None, None) => {}
         }
@@ -132,6 +138,7 @@ mod tests {
         fn finds_exactly_the_matching_patterns(
             steps in prop::collection::vec((r"([ab*]\.){0,2}[ab*>]", any::<bool>()), 0..40),
             subject in r"([ab]\.){0,3}[ab]",
+            other_end in r"([ab]\.){0,2}[ab]",
         ) {
             let (mut trie, mut model) = (Trie::<String>::default(), BTreeSet::new());
             for (pattern, add) in steps {
@@ -144,7 +151,12 @@ mod tests {
                 }
             }
             let mut found = Vec::new();
-            trie.matches(subject.as_bytes(), &mut |pattern| found.push(pattern.clone()));
+            let len = trie.matches(subject.as_bytes(), &mut |pattern| found.push(pattern.clone()));
+            if len < subject.len() {
+                let (other, mut same) = (format!("{}{other_end}", &subject[..len]), Vec::new());
+                trie.matches(other.as_bytes(), &mut |pattern| same.push(pattern.clone()));
+                prop_assert_eq!(&same, &found);
+            }
             found.sort();
             let matching = model.iter().filter(|p| crate::subject::covers(p.as_bytes(), subject.as_bytes()));
             prop_assert_eq!(found, matching.cloned().collect::<Vec<_>>());

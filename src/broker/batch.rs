@@ -67,7 +67,9 @@ pub struct Batch<'a> {
     pub(super) nodes: Nodes<'a>,
     pub(super) cache: Option<usize>,
     rights: Option<Guard<Arc<Rights>>>,
-    has_readers: bool,
+    /// Longer subjects that start with this many bytes of `Scratch::subject` have the same route.
+    deciding_len: usize,
+    pub(super) has_readers: bool,
     has_run_takers: bool,
     run_messages: u64,
     messages: u64,
@@ -124,6 +126,7 @@ impl<'a> Batch<'a> {
             nodes: Nodes::new(),
             cache: None,
             rights: peer.map(|peer| peer.owner.account.rights.load()),
+            deciding_len: 0,
             has_readers: false,
             has_run_takers: false,
             run_messages: 0,
@@ -168,11 +171,32 @@ impl<'a> Batch<'a> {
         self.rights.as_ref().is_none_or(|rights| rights.may_hear(subject))
     }
 
+    /// Says which subject is likely to be published next, so that its image is found sooner.
+    #[inline(always)]
+    pub fn expect<'s>(&self, subject: impl FnOnce() -> Option<&'s [u8]>) {
+        if let Some(number) = self.cache
+            && let Some(subject) = subject()
+        {
+            self.outlet.vpn.caches().all[number].expect(subject);
+        }
+    }
+
     /// Publishes a message, or carries out the request that it is. The listener has checked its size.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&mut self, message: Message<'_>) -> Result<(), Refusal> {
         self.messages += 1;
         self.bytes += message.payload.len() as u64;
+        // Most messages need nothing but their route, and no copy of them is made on this way.
+        let is_bare = message.headers.is_empty() && message.reply.is_empty();
+        if is_bare && !message.subject.starts_with(b"$") && self.route(message.subject).is_ok() {
+            self.pass_on(message, Instructions::NONE);
+            return Ok(());
+        }
+        self.publish_any(message)
+    }
+
+    #[inline(never)]
+    fn publish_any(&mut self, message: Message<'_>) -> Result<(), Refusal> {
         self.try_publish(message).inspect_err(|refusal| {
             if let Some(peer) = self.peer {
                 self.outlet.vpn.count_refusal(peer, message.subject, refusal);
@@ -181,24 +205,15 @@ impl<'a> Batch<'a> {
         })
     }
 
-    #[inline]
     fn try_publish(&mut self, message: Message<'_>) -> Result<(), Refusal> {
         let instructions = Instructions::read(message.headers, self.is_trusted())?;
         if !message.reply.is_empty() {
             check_reply(message.reply)?;
         }
-        if message.subject != self.scratch.subject || message.subject.is_empty() {
-            if let Some(reserved) = Reserved::of(message.subject) {
-                return self.request(reserved, message);
-            }
-            if !subject::is_literal(message.subject) {
-                return Err(Refusal::BadSubject);
-            }
-            if self.rights.as_ref().is_some_and(|rights| !rights.may_publish(message.subject)) {
-                return Err(Refusal::NotPermitted);
-            }
-            self.find_route(message.subject);
+        if let Some(reserved) = Reserved::of(message.subject) {
+            return self.request(reserved, message);
         }
+        self.route(message.subject)?;
         if instructions.persistent {
             self.publish_persistent(message, instructions);
             return Ok(());
@@ -212,11 +227,11 @@ impl<'a> Batch<'a> {
 
     /// Gives a message to the cache and to the sessions that read it, and adds it to the run.
     /// Returns false if a session turned a persistent message away.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pass_on(&mut self, message: Message<'_>, instructions: Instructions) -> bool {
         let mut accepted = true;
         if self.cache.is_some() || self.has_readers {
-            accepted = self.ingest(message, instructions);
+            accepted = self.ingest(&message, instructions);
         }
         if self.has_run_takers {
             let size = self.outlet.vpn.run_size;
@@ -232,12 +247,32 @@ impl<'a> Batch<'a> {
         accepted
     }
 
-    #[inline]
+    /// Checks a subject that is not the broker's own, and finds its subscriptions and its cache.
+    #[inline(always)]
+    fn route(&mut self, subject: &[u8]) -> Result<(), Refusal> {
+        let last = &self.scratch.subject;
+        if short::equal(subject, last) && !subject.is_empty() {
+            return Ok(());
+        }
+        if !subject::is_literal(subject) {
+            return Err(Refusal::BadSubject);
+        }
+        if self.rights.as_ref().is_some_and(|rights| !rights.may_publish(subject)) {
+            return Err(Refusal::NotPermitted);
+        }
+        let len = self.deciding_len;
+        if len >= last.len().min(subject.len()) || !short::equal(&subject[..len], &last[..len]) {
+            self.find_route(subject);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
     fn find_route(&mut self, subject: &[u8]) {
         // The next subject usually has the same subscribers, and then the run goes on.
         let (subscriptions, mut known, mut same) =
             (&self.outlet.routes.subscriptions, self.nodes.iter(), true);
-        subscriptions.matches(subject, &mut |node| {
+        let for_nodes = subscriptions.matches(subject, &mut |node| {
             same &= known.next().is_some_and(|known| std::ptr::eq(*known, node))
         });
         if !same || known.next().is_some() {
@@ -245,7 +280,8 @@ impl<'a> Batch<'a> {
             subscriptions.matches(subject, &mut |node| nodes.push(node));
             self.set_nodes(nodes);
         }
-        self.cache = self.finder.find(subject);
+        let (cache, for_cache) = self.finder.find_with_deciding_len(subject);
+        (self.cache, self.deciding_len) = (cache, for_nodes.max(for_cache));
         self.scratch.subject.clear();
         short::append(&mut self.scratch.subject, subject);
     }
@@ -267,7 +303,7 @@ impl<'a> Batch<'a> {
         self.set_nodes(nodes);
         self.cache = None;
         self.scratch.subject.clear();
-        self.pass_on(message, Instructions { payload_version: 2, persistent: false });
+        self.pass_on(message, Instructions::NONE);
         self.flush(false);
     }
 

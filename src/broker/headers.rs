@@ -54,10 +54,13 @@ pub struct Instructions {
 }
 
 impl Instructions {
+    /// Those of a message without headers.
+    pub const NONE: Self = Self { payload_version: 2, persistent: false };
+
     /// Also refuses a block that would break a subscriber's client, or that speaks for the broker.
     #[inline]
     pub fn read(block: &[u8], trusted: bool) -> Result<Self, Refusal> {
-        let mut found = Self { payload_version: 2, persistent: false };
+        let mut found = Self::NONE;
         if block.is_empty() {
             return Ok(found);
         }

@@ -36,39 +36,39 @@ pub struct Import {
 
 impl Batch<'_> {
     /// Returns false if a session turned the message away.
-    #[inline]
-    pub(super) fn ingest(&mut self, message: Message<'_>, instructions: Instructions) -> bool {
+    #[inline(never)]
+    pub(super) fn ingest(&mut self, message: &Message<'_>, instructions: Instructions) -> bool {
         let Self { outlet, scratch, nodes, .. } = self;
-        let (vpn, subject) = (outlet.vpn, message.subject);
-        let mut change = Change {
+        let (vpn, subject, now) = (outlet.vpn, message.subject, outlet.now);
+        let change = |dictionary, cached| Change {
             subject,
-            message: Some(message),
+            message: Some(*message),
             decoded: None,
-            dictionary: &vpn.shared.dictionary,
+            dictionary,
             persistent: instructions.persistent,
             journal_position: 0,
-            cached: None,
-            now: outlet.now,
+            cached,
+            now,
         };
         let Some(number) = self.cache else {
+            let change = change(&vpn.shared.dictionary, None);
             return outlet.offer_unread(nodes, change, &mut scratch.packed, &mut scratch.made);
         };
         let cache = &vpn.caches().all[number];
-        let (hashed, version) = (cache.expect(subject), instructions.payload_version);
+        let (sought, version) = (cache.seek(subject), instructions.payload_version);
         let (read, decision) = cache.read(subject, message.payload, version, &mut scratch.packed);
-        let (mut locked, slot) = cache.lock_hashed(hashed);
+        let (mut locked, slot) = cache.lock_sought(sought);
         let encoding = slot.and_then(|slot| locked.image(slot)?.encoding());
-        let source = Source { publisher: outlet.source, now: outlet.now };
+        let source = Source { publisher: outlet.source, now };
         let outcome = locked.apply(slot, &read, decision, source, &mut scratch.spare);
         let routine = outcome.effect == Effect::Merged && outcome.problem.is_none();
         if !routine || outcome.suspect_before != outcome.suspect_after {
             outlet.follow_up(&mut locked, subject, &outcome, &mut scratch.made);
         }
-        if nodes.iter().all(|node| node.reading.is_empty()) {
+        if !self.has_readers {
             return true;
         }
-        change.cached = Some(cached(number, &locked, &outcome, encoding));
-        change.dictionary = read.dictionary;
+        let change = change(read.dictionary, Some(cached(number, &locked, &outcome, encoding)));
         match &read.decoded {
             Err(None) => outlet.offer_unread(nodes, change, &mut scratch.spare, &mut scratch.made),
             decoded => {

@@ -370,7 +370,7 @@ impl Work<'_> {
     fn merge_fields(&mut self, image: &mut Image, delta: Fields<'_>) -> Result<(), Problem> {
         let skipped = if image.is_book() { known::BOOK_CONTENT } else { 0..0 };
         let from = match image.layout {
-            Layout::OrderedFrom(from) if !self.cache.settings.merge_submessages => from as usize,
+            Layout::OrderedFrom(from) if !self.cache.settings.merge_submessages => from.into(),
             _ => return self.merge_any(image, delta, skipped),
         };
         let (buffer, len) = image.content.parts_mut();
@@ -378,7 +378,9 @@ impl Work<'_> {
             if let Some(first) =
                 overwrite_in_order(buffer, len, from, delta.clone(), skipped.clone())
             {
-                image.layout = Layout::OrderedFrom(if from == 0 { first } else { from } as u32);
+                if from == 0 {
+                    image.layout = Layout::OrderedFrom(first.try_into().unwrap_or(0));
+                }
                 return Ok(());
             }
         }

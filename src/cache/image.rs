@@ -71,7 +71,7 @@ pub(super) enum Order {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Layout {
     /// So far they came in the image's order, and none was ahead of this offset.
-    OrderedFrom(u32),
+    OrderedFrom(u16),
     /// They come in another order, or the image has a field twice.
     Unordered,
 }
@@ -82,6 +82,8 @@ impl Layout {
     }
 }
 
+/// It fills two cache lines.
+#[repr(align(64))]
 pub struct Image {
     pub(super) subject: SmallVec<[u8; 24]>,
     /// Packed fields; or, with no `encoding`, a payload that was not read.
@@ -105,6 +107,8 @@ pub struct Image {
     pub asked: Millis,
     pub times_asked: u8,
 }
+
+const _: () = assert!(size_of::<Image>() <= 128);
 
 impl Image {
     pub(super) fn new(subject: &[u8], content: Buffer, version: u8) -> Self {
@@ -177,7 +181,7 @@ impl Image {
     /// The address from which the next update will probably be merged.
     #[inline]
     pub(super) fn updated_address(&self) -> usize {
-        let from = if let Layout::OrderedFrom(from) = self.layout { from as usize } else { 0 };
+        let from = if let Layout::OrderedFrom(from) = self.layout { from.into() } else { 0 };
         self.content.bytes().as_ptr().addr() + from
     }
 

@@ -5,6 +5,7 @@
 //! change on, which is what joins an image to the deltas that follow it.
 
 mod apply;
+mod hints;
 mod image;
 mod plugin;
 mod pool;
@@ -14,7 +15,7 @@ mod set;
 #[cfg(test)]
 mod tests;
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -31,8 +32,9 @@ pub use saved::SavedImage;
 pub use saved::fuzz;
 pub use set::{Caches, Finder, Position, Step};
 
+use self::hints::{Hint, Hints};
 use crate::market::dictionary::Dictionary;
-use crate::{settings, subject};
+use crate::{settings, short, subject};
 
 const SHARDS: usize = 64;
 
@@ -41,8 +43,10 @@ pub struct Cache {
     pub name: String,
     pub settings: settings::Cache,
     plugin: Arc<dyn Plugin>,
+    reads_fields: bool,
     dictionaries: Dictionaries,
     pools: Arc<Pools>,
+    hints: Hints,
     shards: Box<[Mutex<Shard>]>,
     hasher: foldhash::fast::RandomState,
     subjects: AtomicU64,
@@ -56,38 +60,27 @@ pub struct Dictionaries {
     pub by_source: foldhash::HashMap<Box<[u8]>, Arc<Dictionary>>,
 }
 
-/// Where a subject's image is.
-struct Indexed {
-    slot: u32,
-    /// Part of the subject's hash, so that the image need not be read to know that it is the one.
-    hash: u32,
-    /// Where updates began in its buffer when last seen. It is only ever prefetched.
-    buffer_address: usize,
-}
-
-/// A subject, hashed once for several look-ups.
+/// A subject whose image is on its way from memory.
 #[derive(Clone, Copy)]
-pub struct Hashed<'a> {
+pub struct Sought<'a> {
     subject: &'a [u8],
     hash: u64,
+    hint: Hint,
 }
 
-impl Hashed<'_> {
-    /// The index uses the lowest and highest bits of the same hash.
-    fn shard(self) -> usize {
-        (self.hash >> 32) as usize % SHARDS
-    }
+/// The index and the hints use the lowest and highest bits of the same hash.
+fn shard_of(hash: u64) -> usize {
+    (hash >> 32) as usize % SHARDS
 }
 
 /// Aligned so that two shards' locks never share a cache line.
 #[derive(Default)]
 #[repr(align(64))]
 struct Shard {
-    index: HashTable<Indexed>,
+    /// Slots, by the hash of their subjects.
+    index: HashTable<u32>,
     /// An image keeps its slot for life, so a slot number can mark how far a reader has come.
     images: Slab<Image>,
-    /// Where slot 0 of `images` is, for prefetching another without reading it.
-    first_image_address: usize,
     changes: u64,
 }
 
@@ -102,9 +95,11 @@ impl Cache {
         Self {
             name,
             settings,
+            reads_fields: plugin.reads_fields(),
             plugin,
             dictionaries,
             pools,
+            hints: Hints::default(),
             shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
             hasher: Default::default(),
             subjects: AtomicU64::new(0),
@@ -122,39 +117,46 @@ impl Cache {
         subject::tokens(subject).next().and_then(|source| by_source.get(source)).unwrap_or(default)
     }
 
+    #[inline(always)]
+    fn hash(&self, subject: &[u8]) -> u64 {
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(subject);
+        hasher.finish()
+    }
+
     /// Locks the shard that holds `subject`, and finds the slot of its image.
-    #[inline]
     pub fn lock(&self, subject: &[u8]) -> (Locked<'_>, Option<usize>) {
-        self.lock_hashed(Hashed { subject, hash: self.hasher.hash_one(subject) })
+        self.lock_sought(self.seek(subject))
     }
 
-    #[inline]
-    pub fn lock_hashed(&self, hashed: Hashed<'_>) -> (Locked<'_>, Option<usize>) {
-        let mut locked = self.lock_shard(hashed.shard());
-        let Shard { index, images, .. } = &mut *locked.shard;
-        let found =
-            index.find_mut(hashed.hash, |at| images[at.slot as usize].subject() == hashed.subject);
-        let slot = found.map(|at| {
-            at.buffer_address = images[at.slot as usize].updated_address();
-            at.slot as usize
-        });
-        (locked, slot)
+    /// Makes a [`Self::seek`] of `subject` a little later quicker.
+    #[inline(always)]
+    pub fn expect(&self, subject: &[u8]) {
+        self.hints.expect(self.hash(subject));
     }
 
-    /// Starts to fetch the image of `subject` from memory, for a [`Self::lock_hashed`] soon after.
-    #[inline]
-    pub fn expect<'a>(&self, subject: &'a [u8]) -> Hashed<'a> {
-        const USUAL_UPDATE_SPAN: usize = 128;
-        let hashed = Hashed { subject, hash: self.hasher.hash_one(subject) };
-        let shard = self.shards[hashed.shard()].lock();
-        if let Some(at) = shard.index.find(hashed.hash, |at| at.hash == hashed.hash as u32) {
-            prefetch::prefetch(
-                shard.first_image_address + at.slot as usize * size_of::<Image>(),
-                size_of::<Image>(),
-            );
-            prefetch::prefetch(at.buffer_address, USUAL_UPDATE_SPAN);
+    /// Starts to fetch the image of `subject` from memory, for a [`Self::lock_sought`] soon after.
+    #[inline(always)]
+    pub fn seek<'a>(&self, subject: &'a [u8]) -> Sought<'a> {
+        let hash = self.hash(subject);
+        Sought { subject, hash, hint: self.hints.follow(hash, shard_of(hash)) }
+    }
+
+    #[inline(always)]
+    pub fn lock_sought(&self, sought: Sought<'_>) -> (Locked<'_>, Option<usize>) {
+        let Sought { subject, hash, hint } = sought;
+        let locked = self.lock_shard(shard_of(hash));
+        let Shard { index, images, .. } = &*locked.shard;
+        let holds =
+            |slot: usize| images.get(slot).is_some_and(|i| short::equal(i.subject(), subject));
+        let slot = match holds(hint.slot()) {
+            true => Some(hint.slot()),
+            false => index.find(hash, |&slot| holds(slot as usize)).map(|&slot| slot as usize),
+        };
+        if let Some(slot) = slot {
+            self.hints.correct(hash, hint, slot, &images[slot]);
         }
-        hashed
+        (locked, slot)
     }
 
     #[inline]
@@ -251,23 +253,25 @@ impl Locked<'_> {
             return Ok(slot);
         }
         let one_more = |count| (count < cache.settings.max_subjects).then_some(count + 1);
-        cache.subjects.fetch_update(Relaxed, Relaxed, one_more).or(Err(Problem::MaxSubjects))?;
+        let others = cache
+            .subjects
+            .fetch_update(Relaxed, Relaxed, one_more)
+            .or(Err(Problem::MaxSubjects))?;
         cache.account(Tally::default(), Tally::of(&image));
-        let Shard { index, images, first_image_address, changes } = &mut *self.shard;
+        let Shard { index, images, changes } = &mut *self.shard;
         *changes += 1;
         let slot = images.insert(image);
-        *first_image_address = (&raw const images[slot]).addr() - slot * size_of::<Image>();
-        let hash_of = |slot: usize| cache.hasher.hash_one(images[slot].subject());
-        let at = Indexed { slot: slot as u32, hash: hash_of(slot) as u32, buffer_address: 0 };
-        index.insert_unique(hash_of(slot), at, |at| hash_of(at.slot as usize));
+        cache.hints.note_added(self.number, slot, &images[slot], others + 1);
+        let hash_of = |&slot: &u32| cache.hash(images[slot as usize].subject());
+        index.insert_unique(hash_of(&(slot as u32)), slot as u32, hash_of);
         Ok(slot)
     }
 
     pub fn remove(&mut self, slot: usize) {
         self.shard.changes += 1;
         let image = self.shard.images.remove(slot);
-        let hash = self.cache.hasher.hash_one(image.subject());
-        if let Ok(entry) = self.shard.index.find_entry(hash, |at| at.slot as usize == slot) {
+        let hash = self.cache.hash(image.subject());
+        if let Ok(entry) = self.shard.index.find_entry(hash, |&other| other as usize == slot) {
             entry.remove();
         }
         self.cache.subjects.fetch_sub(1, Relaxed);

@@ -20,6 +20,7 @@ pub trait Plugin: Send + Sync + 'static {
     fn decide(&self, message: &Message<'_>) -> Decision;
 
     /// Whether payloads are read as fields. If not, they can only be stored whole or discarded.
+    /// This is asked once.
     fn reads_fields(&self) -> bool {
         true
     }
@@ -130,7 +131,7 @@ impl Cache {
         packed: &'a mut Vec<u8>,
     ) -> (Message<'a>, Decision) {
         let dictionary = self.dictionary(subject);
-        let decoded = match self.plugin.reads_fields() {
+        let decoded = match self.reads_fields {
             true => Decoded::read(payload, dictionary, packed).map_err(Some),
             false => Err(None),
         };

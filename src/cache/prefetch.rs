@@ -1,11 +1,11 @@
 //! Fetching an image into the processor's cache while its update is still being read.
 
-const LINE: usize = 64;
+pub const LINE: usize = 64;
 
-/// Asks for `len` bytes at `address`, which need not be valid.
-#[inline]
-pub fn prefetch(address: usize, len: usize) {
-    (address / LINE * LINE..address + len).step_by(LINE).for_each(prefetch_line);
+/// Asks for `lines` cache lines from `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: usize, lines: usize) {
+    (0..lines).for_each(|line| prefetch_line(address + line * LINE));
 }
 
 /// With 10,000 subjects nearly every merge would otherwise wait for memory several times in a row.

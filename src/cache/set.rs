@@ -134,9 +134,15 @@ impl Finder {
     /// The number of the cache that holds `subject`.
     #[inline]
     pub fn find(&self, subject: &[u8]) -> Option<usize> {
+        self.find_with_deciding_len(subject).0
+    }
+
+    /// Also returns what [`Trie::matches`] does.
+    #[inline]
+    pub fn find_with_deciding_len(&self, subject: &[u8]) -> (Option<usize>, usize) {
         let mut found = None;
         // An added pattern belongs to cache 0, so a configured one wins over it.
-        self.0.matches(subject, &mut |&number| found = found.max(Some(number)));
-        found
+        let len = self.0.matches(subject, &mut |&number| found = found.max(Some(number)));
+        (found, len)
     }
 }

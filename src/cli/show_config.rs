@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::text::{self, printable};
 use crate::config::Sources;
+use crate::server::Server;
 
 /// A longer line pushes its own comment to the right, and not everybody's.
 const COMMENT_COLUMN: usize = 56;
@@ -17,7 +18,7 @@ pub struct ShowConfig {
     file: Option<PathBuf>,
     #[command(flatten)]
     sources: Sources,
-    /// Only check the settings
+    /// Only check the settings, and the dictionaries and certificate that they name
     #[arg(long)]
     check: bool,
 }
@@ -28,6 +29,7 @@ impl ShowConfig {
         let loaded = self.sources.load()?;
         loaded.notes.iter().for_each(|note| text::note(format_args!("note: {note}")));
         if self.check {
+            Server::check(&loaded.settings)?;
             return Ok(text::line("The settings are valid.")?);
         }
         for setting in loaded.effective {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustix::net::sockopt;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -20,6 +21,8 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 const KEEPALIVE_PROBES: u32 = 3;
 /// Room for everyone connecting at once, as at the open.
 const BACKLOG: u32 = 4096;
+/// When everyone subscribes at once, a publisher waits behind no more connections than this.
+const JOINING_AT_ONCE: usize = 4;
 
 /// What a listener is given.
 #[derive(Clone)]
@@ -29,6 +32,8 @@ pub struct Context {
     /// Cancelled at shutdown, which ends every task from [`Self::spawn`].
     pub stop: CancellationToken,
     pub tasks: TaskTracker,
+    /// Turns at subscribing.
+    pub joining: Arc<Semaphore>,
 }
 
 pub struct Accepted {
@@ -48,6 +53,11 @@ pub async fn bind(address: &str) -> std::io::Result<TcpListener> {
 }
 
 impl Context {
+    pub fn new(broker: Arc<Broker>, tls: Arc<Tls>) -> Self {
+        let joining = Arc::new(Semaphore::new(JOINING_AT_ONCE));
+        Self { broker, tls, stop: Default::default(), tasks: Default::default(), joining }
+    }
+
     /// Runs `task` until it ends or the broker stops.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(task));

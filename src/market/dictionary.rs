@@ -5,11 +5,13 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hasher};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
 use super::field::{Key, Type};
+use super::json::MemberName;
 use super::{DecodeError, known};
 use crate::short;
 
@@ -45,7 +47,7 @@ struct Spelling {
     /// [`short::ends`] of the name, which is all that a short one is compared by.
     ends: [u64; 2],
     key: Key,
-    json_name: Box<[u8]>,
+    json_name: MemberName,
     /// The fid and type of the field itself, kept with its first spelling.
     field_fid: AtomicU16,
     declared: Option<Type>,
@@ -186,7 +188,7 @@ impl Dictionary {
         let key = Key { id, spelling: position };
         let shown = if name.is_empty() { self.spelling(Key::known(id)).1 } else { name };
         self.spellings.push(Spelling {
-            json_name: super::json::member_name(shown, field_fid),
+            json_name: MemberName::new(shown, field_fid),
             fid,
             name: name.into(),
             ends: short::ends(name),
@@ -226,10 +228,10 @@ impl Dictionary {
         spelling.map_or((0, &[]), |spelling| (spelling.fid, &spelling.name))
     }
 
-    /// The field's name as a member of a JSON object, through its colon.
-    #[inline]
-    pub fn json_name(&self, key: Key) -> &[u8] {
-        self.spellings.get(key.spelling.into()).map_or(b"\"\":", |spelling| &spelling.json_name)
+    #[inline(always)]
+    pub fn json_name(&self, key: Key) -> &MemberName {
+        static NONE: LazyLock<MemberName> = LazyLock::new(|| MemberName::new(b"", 0));
+        self.spellings.get(key.spelling.into()).map_or_else(|| &*NONE, |found| &found.json_name)
     }
 
     /// The published fid, else the dictionary's, else 0.
@@ -286,7 +288,9 @@ mod tests {
         assert_ne!(id(&dictionary, 0, "other"), id(&dictionary, 0, "wBidPrice"));
         assert_eq!(id(&dictionary, 653, ""), known::PL_PRICE);
         assert_eq!(id(&dictionary, 801, ""), known::NUMBERED_ENTRIES.start);
-        assert_eq!(dictionary.json_name(dictionary.key(237, b"").unwrap()), b"\"wBidPrice\":");
+        let mut json = Vec::new();
+        dictionary.json_name(dictionary.key(237, b"").unwrap()).put(&mut json);
+        assert_eq!(json, br#","wBidPrice":"#);
     }
 
     #[test]

@@ -148,6 +148,30 @@ pub fn put(out: &mut Vec<u8>, key: Key, kind: Type, bytes: &[u8]) {
     }
 }
 
+/// Appends a field whose value is the first `len` of `bytes`.
+#[inline(always)]
+pub fn put_first(out: &mut Vec<u8>, key: Key, kind: Type, bytes: &[u8; 16], len: usize) {
+    let mut field = [0; HEAD_LEN + 16];
+    field[..HEAD_LEN].copy_from_slice(&head(key, kind, len as u8));
+    field[HEAD_LEN..].copy_from_slice(bytes);
+    crate::short::append_first(out, &field, HEAD_LEN + len);
+}
+
+/// How many bytes two lists start with that are `wanted` fields of the same keys, types and sizes.
+#[inline(always)]
+pub fn alike_len(left: &[u8], right: &[u8], wanted: impl Fn(u16) -> bool) -> usize {
+    let (mut len, end) = (0, left.len().min(right.len()));
+    let (left, right) = (&left[..end], &right[..end]);
+    while let Some(head) = left.get(len..len + HEAD_LEN)
+        && *head == right[len..len + HEAD_LEN]
+        && head[HEAD_LEN - 1] != LONG
+        && wanted(u16::from_le_bytes([head[0], head[1]]))
+    {
+        len += HEAD_LEN + usize::from(head[HEAD_LEN - 1]);
+    }
+    len
+}
+
 /// Appends a field whose value `fill` writes: a sub-message, a vector, or text of unknown length.
 #[inline]
 pub fn put_with<T>(

@@ -28,10 +28,16 @@ macro_rules! named_code {
                 if field.kind != Type::STRING {
                     return field.whole().map(Self);
                 }
-                $(if field.bytes.eq_ignore_ascii_case(stringify!($name).as_bytes()) {
+                $(if field.bytes == stringify!($name).as_bytes() {
                     return Some(Self::$name);
                 })*
-                None
+                Self::read_any_case(field.bytes)
+            }
+
+            #[cold]
+            fn read_any_case(text: &[u8]) -> Option<Self> {
+                let is_it = |name: &str| name.as_bytes().eq_ignore_ascii_case(text);
+                [$(Self::$name),*].into_iter().find(|code| code.name().is_some_and(is_it))
             }
         }
     };

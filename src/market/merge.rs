@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::field::{Fields, Type, put};
+use super::field::{Fields, Type, alike_len, put};
 use super::known;
 
 /// Where a merge left its result.
@@ -51,9 +51,11 @@ pub fn overwrite_in_order(
     delta: Fields<'_>,
     skipped: Range<u16>,
 ) -> Option<usize> {
-    let (mut at, mut first) = (from, None);
-    for new in delta {
-        if known::PER_MESSAGE.contains(&new.key.id) || skipped.contains(&new.key.id) {
+    let wanted = |id| !known::PER_MESSAGE.contains(&id) && !skipped.contains(&id);
+    let (mut at, mut first, mut delta) = (from, None, delta.as_bytes());
+    while let Some(new) = Fields::new(delta).next() {
+        if !wanted(new.key.id) {
+            delta = &delta[new.packed.len()..];
             continue;
         }
         let old_len = loop {
@@ -70,8 +72,11 @@ pub fn overwrite_in_order(
             buffer.copy_within(at + old_len..*len, end);
             *len = new_len;
         }
-        crate::short::copy(&mut buffer[at..end], new.packed);
-        (first, at) = (first.or(Some(at)), end);
+        // The fields that follow usually lie just as in the image, and are copied along.
+        let alike = alike_len(&delta[new.packed.len()..], &buffer[end..*len], wanted);
+        let (replacing, rest) = delta.split_at(new.packed.len() + alike);
+        (first, delta) = (first.or(Some(at)), rest);
+        at = crate::short::copy_at(buffer, at, replacing);
     }
     Some(first.unwrap_or(from))
 }

@@ -71,6 +71,13 @@ pub enum Number {
     Float(f64),
 }
 
+/// The value of up to 18 digits, which cannot overflow.
+#[inline(always)]
+fn only_digits(text: &[u8]) -> Option<i64> {
+    let add = |sum, &byte: &u8| byte.is_ascii_digit().then(|| sum * 10 + i64::from(byte - b'0'));
+    if (1..=18).contains(&text.len()) { text.iter().try_fold(0, add) } else { None }
+}
+
 impl Number {
     pub const ZERO: Self = Self::Int(0);
 
@@ -81,9 +88,8 @@ impl Number {
     /// Reads the text of a JSON number.
     #[inline]
     pub fn parse(text: &[u8]) -> Option<Self> {
-        if (1..=18).contains(&text.len()) && text.iter().all(u8::is_ascii_digit) {
-            let digits = text.iter().map(|digit| i64::from(digit - b'0'));
-            return Some(Self::Int(digits.fold(0, |sum, digit| sum * 10 + digit)));
+        if let Some(value) = only_digits(text) {
+            return Some(Self::Int(value));
         }
         let text = str::from_utf8(text).ok()?;
         if text.contains('.') {
@@ -184,9 +190,15 @@ impl<'a> Field<'a> {
     }
 
     /// The value of a numeric field, if it is whole and fits `T`.
-    #[inline]
+    #[inline(always)]
     pub fn whole<T: TryFrom<i128>>(&self) -> Option<T> {
-        self.number()?.to_i128()?.try_into().ok()
+        let usual = match self.kind {
+            Type::NUMBER => only_digits(self.bytes),
+            Type::U8 => self.bytes.first().map(|&value| value.into()),
+            Type::U32 => self.bytes.first_chunk().map(|&bytes| u32::from_le_bytes(bytes).into()),
+            _ => None,
+        };
+        usual.map(i128::from).or_else(|| self.number()?.to_i128())?.try_into().ok()
     }
 
     /// A side, action or reason: a character, a string's first, or a character code.

@@ -14,7 +14,7 @@ use tokio::task::spawn_blocking;
 
 use self::saved::SavedImages;
 use crate::broker::{Broker, Resources, Vpn};
-use crate::cache::Plugin;
+use crate::cache::{Plugin, Pools};
 use crate::listen::socket::{self, Context};
 use crate::listen::tls::Tls;
 use crate::listen::{amqp, http, nats};
@@ -72,13 +72,20 @@ impl Server {
         Builder { toml: toml.to_owned(), plugins: Plugins::new() }
     }
 
+    /// Finds the faults in `settings` that only loading their plug-ins and files shows.
+    pub(crate) fn check(settings: &Settings) -> anyhow::Result<()> {
+        settings.tls.as_ref().map(Tls::load).transpose()?;
+        let pools = Arc::new(Pools::new(settings.buffer_sizes));
+        let build = |vpn| caches::build(vpn, &Plugins::new(), &pools).map(drop);
+        settings.vpns.values().try_for_each(build)
+    }
+
     pub(crate) async fn start(settings: Settings, plugins: Plugins) -> anyhow::Result<Self> {
         let tls = Arc::new(Tls::default());
         tls.set(settings.tls.as_ref().map(Tls::load).transpose()?);
         let for_node = settings.clone();
         let node = Arc::new(spawn_blocking(move || Node::open(&for_node, &plugins)).await??);
-        let broker = node.broker.clone();
-        let context = Context { broker, tls, stop: Default::default(), tasks: Default::default() };
+        let context = Context::new(node.broker.clone(), tls);
         let mut server = Self { context, addresses: [None; 3], node, started_with: settings };
         server.start_tasks().await?;
         Ok(server)

@@ -172,7 +172,8 @@ async fn converse(
         control.send(b"+OK\r\n");
     }
     let max_payload = broker.limits().max_payload as usize;
-    let mut reader = Reader { client, control: &control, verbose, max_payload };
+    let mut reader =
+        Reader { client, control: &control, verbose, max_payload, joining: &context.joining };
     let mut writing =
         std::pin::pin!(Writer { sink: writer, control: &control, headers, broker }.run().fuse());
     // One task does both halves, so a reply is written by the thread that made it. A failed write

@@ -3,10 +3,13 @@
 use smallvec::SmallVec;
 
 use crate::broker::Message;
+use crate::short::Block;
 
 /// Bytes in a command's first line.
 pub const MAX_CONTROL_LINE: usize = 4096;
 const MAX_SID_LEN: usize = 256;
+/// Two words this long still fit a control line.
+const MAX_PLAIN_WORD: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command<'a> {
@@ -47,25 +50,54 @@ pub enum ParseError {
     PayloadTooLarge,
 }
 
-#[inline]
 pub fn parse(input: &[u8], max_payload: usize) -> Result<Parsed<'_>, ParseError> {
-    if let Some((subject, len, start)) = plain_publish(input) {
-        return body(input, start, Message::new(subject, &[]), (0, len), max_payload);
+    match plain_publish(input, max_payload) {
+        Some((message, len)) => Ok(Parsed::Command(Command::Publish(message), len)),
+        None => parse_any(input, max_payload),
     }
-    parse_any(input, max_payload)
 }
 
-/// `PUB subject size` as every client writes it: the subject, the size and the line's length.
+/// A whole `PUB` as every client writes it, and its length.
 #[inline(always)]
-fn plain_publish(input: &[u8]) -> Option<(&[u8], usize, usize)> {
-    let line = input.strip_prefix(b"PUB ")?;
-    let subject_len = line.iter().take(256).position(|&byte| byte <= b' ')?;
-    let (subject, [b' ', rest @ ..]) = line.split_at(subject_len) else { return None };
+pub fn plain_publish(input: &[u8], max_payload: usize) -> Option<(Message<'_>, usize)> {
+    let (subject, rest) = plain_word(input.strip_prefix(b"PUB ")?)?;
+    let (reply, (size, rest)) = match plain_size(rest) {
+        Some(size) => (&[][..], size),
+        None => plain_word(rest).and_then(|(reply, rest)| Some((reply, plain_size(rest)?)))?,
+    };
+    let (payload, rest) = rest.split_at_checked(size).filter(|_| size <= max_payload)?;
+    let len = input.len() - rest.strip_prefix(b"\r\n")?.len();
+    Some((Message { reply, ..Message::new(subject, payload) }, len))
+}
+
+/// The subject of the `PUB` that `input` probably starts with.
+#[inline(always)]
+pub fn likely_subject(input: &[u8]) -> Option<&[u8]> {
+    Some(plain_word(input.get("PUB ".len()..)?)?.0)
+}
+
+/// A word of ASCII, and what follows the one space after it.
+#[inline(always)]
+fn plain_word(text: &[u8]) -> Option<(&[u8], &[u8])> {
+    let mut len = 0;
+    while len < MAX_PLAIN_WORD {
+        let blanks = Block::new(text[len..].first_chunk()?).below(b'!');
+        if blanks != 0 {
+            let (word, rest) = text.split_at(len + blanks.trailing_zeros() as usize);
+            return Some((word, rest.strip_prefix(b" ")?)).filter(|_| !word.is_empty());
+        }
+        len += Block::LEN;
+    }
+    None
+}
+
+/// A number that ends its line, and what follows the line.
+#[inline(always)]
+fn plain_size(text: &[u8]) -> Option<(usize, &[u8])> {
     let mut size = 0;
-    for (digits, &byte) in rest.iter().take(10).enumerate() {
+    for (digits, &byte) in text.first_chunk::<9>()?.iter().enumerate() {
         if !byte.is_ascii_digit() {
-            let is_whole = digits > 0 && subject_len > 0 && rest[digits..].starts_with(b"\r\n");
-            return is_whole.then_some((subject, size, 4 + subject_len + 1 + digits + 2));
+            return Some((size, text[digits..].strip_prefix(b"\r\n")?)).filter(|_| digits > 0);
         }
         size = size * 10 + usize::from(byte - b'0');
     }
@@ -136,7 +168,6 @@ fn sid(word: &[u8]) -> Result<&[u8], ParseError> {
     if word.len() <= MAX_SID_LEN { Ok(word) } else { Err(ParseError::Malformed) }
 }
 
-#[inline(always)]
 fn body<'a>(
     input: &'a [u8],
     start: usize,
@@ -202,8 +233,12 @@ mod tests {
         #[test]
         fn the_quick_path_equals_the_general_one(
             input in "(PUB|PUB|HPUB|pub|SUB|UNSUB|PING)([ \t]{1,2}(a|a\\.b|[0-3]|0[0-3]|\r|\u{c})){0,4}\r?\n(x{0,3}\r\n)?",
+            plain in "PUB ([a.é]{1,20} ){1,2}[0-3]\r\nx{0,3}\r\n",
         ) {
-            fuzz(input.as_bytes());
+            for text in [input, plain] {
+                fuzz(text.as_bytes());
+                fuzz(format!("{text}PING\r\nPING\r\nPING\r\n").as_bytes());
+            }
         }
     }
 }

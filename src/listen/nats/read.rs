@@ -4,10 +4,11 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use tokio::io::AsyncRead;
+use tokio::sync::Semaphore;
 
 use super::End;
 use super::input::Input;
-use super::parse::{Command, Parsed, parse};
+use super::parse::{Command, Parsed, likely_subject, parse, plain_publish};
 use super::write::Control;
 use crate::broker::{Client, Refusal};
 use crate::{clock, subject};
@@ -18,12 +19,14 @@ const PING_WHILE_HELD: Duration = Duration::from_secs(20);
 /// Bytes published, or their worth in other work, after which writers get a turn: this
 /// connection's own, and others while the messages are still in the processor's cache.
 const WORK_PER_TURN: usize = super::buffer::SIZE / 2;
+const SUBSCRIPTIONS_PER_TURN: usize = 128;
 
 pub struct Reader<'a> {
     pub client: Client,
     pub control: &'a Control<'a>,
     pub verbose: bool,
     pub max_payload: usize,
+    pub joining: &'a Semaphore,
 }
 
 impl Reader<'_> {
@@ -51,6 +54,9 @@ impl Reader<'_> {
                     }
                     work += len;
                 }
+                Parsed::Command(Command::Subscribe { .. }, _) => {
+                    Box::pin(self.subscribe(input)).await;
+                }
                 Parsed::Command(command, len) => {
                     self.carry_out(command);
                     input.advance(len);
@@ -65,9 +71,16 @@ impl Reader<'_> {
         let Self { control, verbose, max_payload, .. } = *self;
         self.client.batch(clock::now(), |batch| {
             let mut rest = input;
-            while let Ok(Parsed::Command(Command::Publish(message), len)) = parse(rest, max_payload)
-            {
+            loop {
+                let (message, len) = match plain_publish(rest, max_payload) {
+                    Some(plain) => plain,
+                    None => match parse(rest, max_payload) {
+                        Ok(Parsed::Command(Command::Publish(message), len)) => (message, len),
+                        _ => break,
+                    },
+                };
                 rest = &rest[len..];
+                batch.expect(|| likely_subject(rest));
                 match batch.publish(message) {
                     Ok(()) if verbose => control.send(b"+OK\r\n"),
                     Ok(()) => {}
@@ -79,6 +92,22 @@ impl Reader<'_> {
             }
             input.len() - rest.len()
         })
+    }
+
+    /// Waits for a turn, and in it makes the subscriptions at the start of `input`.
+    async fn subscribe(&mut self, input: &mut Input<impl AsyncRead + Unpin>) {
+        let _turn = self.joining.acquire().await;
+        for _ in 0..SUBSCRIPTIONS_PER_TURN {
+            let Ok(Parsed::Command(command @ Command::Subscribe { .. }, len)) =
+                parse(input.unused(), self.max_payload)
+            else {
+                break;
+            };
+            self.carry_out(command);
+            input.advance(len);
+        }
+        // The turn lasts until the images have been written, and others' sockets looked at.
+        tokio::task::yield_now().await;
     }
 
     async fn wait(&mut self) {

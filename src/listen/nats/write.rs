@@ -152,6 +152,28 @@ impl<W: AsyncWrite + Unpin> Writer<'_, W> {
 
 #[inline(always)]
 fn put(sid: &[u8], message: Message<'_>, takes_headers: bool, out: &mut Vec<u8>) {
+    let Message { subject, reply, headers, payload } = message;
+    if subject.len() > 32 || sid.len() > 8 || !reply.is_empty() || !headers.is_empty() {
+        return put_any(sid, message, takes_headers, out);
+    }
+    let mut number = itoa::Buffer::new();
+    let size = number.format(payload.len() as u32).as_bytes();
+    short::append_within::<64>(out, |line| {
+        let mut len = 0;
+        len = short::copy_at(line, len, b"MSG ");
+        len = short::copy_at(line, len, subject);
+        len = short::copy_at(line, len, b" ");
+        len = short::copy_at(line, len, sid);
+        len = short::copy_at(line, len, b" ");
+        len = short::copy_at(line, len, size);
+        short::copy_at(line, len, b"\r\n")
+    });
+    out.extend_from_slice(payload);
+    out.extend_from_slice(b"\r\n");
+}
+
+#[inline(never)]
+fn put_any(sid: &[u8], message: Message<'_>, takes_headers: bool, out: &mut Vec<u8>) {
     let headers = if takes_headers { message.headers } else { &[] };
     let mut number = itoa::Buffer::new();
     if !headers.is_empty() {
@@ -200,5 +222,5 @@ fn put_acknowledged(session: u64, delivery: &Delivery<'_>, takes_headers: bool, 
         reply.push(b'.');
         reply.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
     }
-    put(delivery.tag, Message { reply: &reply, ..message }, takes_headers, out);
+    put_any(delivery.tag, Message { reply: &reply, ..message }, takes_headers, out);
 }

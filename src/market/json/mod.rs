@@ -5,7 +5,7 @@ mod read;
 mod write;
 
 pub use read::{decode, is_number};
-pub use write::{encode, member_name};
+pub use write::{MemberName, encode};
 
 /// Holds the reader and writer to serde_json's view of the same bytes.
 #[cfg(any(test, fuzzing))]
@@ -109,6 +109,13 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded(512))]
+        #[test]
+        fn a_number_of_any_shape_is_read_as_serde_json_reads_it(
+            number in r"-?(0|[0-9]{0,2}|1[0-9]{10,17})(\.[0-9]{0,4}){0,2}([eE][+-]?[0-9]?)?",
+        ) {
+            fuzz(format!(r#"{{"a":{number},"b":{number}}}"#).as_bytes());
+        }
+
         #[test]
         fn reads_what_serde_json_reads_and_nothing_else(
             object in object(),

@@ -5,23 +5,34 @@
 //! are left to serde_json.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
 
-use super::names::{self, Guesses};
+use super::names::{self, Context, Guesses};
 use crate::market::dictionary::Dictionary;
-use crate::market::field::{Key, Type, put, put_with};
+use crate::market::field::{Key, Type, put, put_first, put_with};
 use crate::market::{DecodeError, MAX_DEPTH};
+use crate::short::Block;
 
 type Result<T> = std::result::Result<T, DecodeError>;
 
+/// Zeros after the text, so that whole blocks can be read anywhere in it. JSON allows none.
+const PADDING: usize = names::MAX_LEN;
+/// Bytes that a thread keeps for the next text.
+const KEPT: usize = 1 << 20;
+
+thread_local! {
+    static OF_THREAD: RefCell<(Guesses, Vec<u8>)> = RefCell::default();
+}
+
 pub fn decode(json: &[u8], dictionary: &Dictionary, out: &mut Vec<u8>) -> Result<()> {
-    names::OF_THREAD.with_borrow_mut(|guesses| {
-        let mut reader = Reader { json, at: 0, dictionary, guesses, last_key: Key::NONE };
-        reader.expect(b'{', "expected an object")?;
-        reader.object(out, 0)?;
-        match reader.peek() {
-            None => Ok(()),
-            Some(_) => Err(reader.malformed("text after the object")),
-        }
+    OF_THREAD.with_borrow_mut(|(guesses, padded)| {
+        padded.extend_from_slice(json);
+        padded.extend_from_slice(&[0; PADDING]);
+        let reader = Reader { json: padded, at: 0, dictionary, guesses, last_key: Key::NONE };
+        let result = reader.all(out);
+        padded.clear();
+        padded.shrink_to(KEPT);
+        result
     })
 }
 
@@ -70,46 +81,60 @@ impl<'a> Reader<'a> {
         if self.eat(byte) { Ok(()) } else { Err(self.malformed(what)) }
     }
 
+    #[inline(always)]
+    fn all(mut self, out: &mut Vec<u8>) -> Result<()> {
+        self.expect(b'{', "expected an object")?;
+        self.object(out, 0)?;
+        self.peek();
+        let is_all = self.at + PADDING == self.json.len();
+        if is_all { Ok(()) } else { Err(self.malformed("text after the object")) }
+    }
+
+    #[inline(always)]
+    fn ahead(&self, at: usize) -> &'a [u8; PADDING] {
+        self.json[at..at + PADDING].try_into().expect("the length is right")
+    }
+
     /// Reads an object's members, after its opening brace.
     fn object(&mut self, out: &mut Vec<u8>, depth: usize) -> Result<()> {
-        let (serial, mut first) = (self.dictionary.serial(), true);
+        // Locals stay in registers, so `self` is brought up to date only for the longer ways.
+        let (dictionary, mut at) = (self.dictionary.serial(), self.at);
+        let mut context = Context { dictionary, before: self.last_key, is_first: true };
         loop {
-            let guessed =
-                self.guesses.try_next(self.last_key, first, serial, &self.json[self.at..]);
-            let key = match guessed {
-                Some((key, len)) => {
-                    self.at += len;
-                    key
+            let key;
+            (key, at) = match self.guesses.try_next(context, self.ahead(at)) {
+                Some((key, len)) => (key, at + len),
+                None => {
+                    (self.at, self.last_key) = (at, context.before);
+                    if self.eat(b'}') {
+                        return Ok(());
+                    }
+                    (self.name(context, at)?, self.at)
                 }
-                None if self.json.get(self.at) == Some(&b'}') => {
-                    self.at += 1;
-                    return Ok(());
-                }
-                None => match self.name(first)? {
-                    Some(key) => key,
-                    None => return Ok(()),
-                },
             };
-            (self.last_key, first) = (key, false);
-            self.value(key, out, depth)?;
+            (context.before, context.is_first) = (key, false);
+            if let Some(len) = put_short_value(self.ahead(at), key, out) {
+                at += len;
+            } else {
+                (self.at, self.last_key) = (at, key);
+                self.value(key, out, depth)?;
+                (at, context.before) = (self.at, self.last_key);
+            }
         }
     }
 
-    /// Reads up to the next member's value, or else the end of the object.
+    /// Reads up to a member's value. The one before it ended at `start`.
     #[inline(never)]
-    fn name(&mut self, first: bool) -> Result<Option<Key>> {
-        let start = self.at;
-        if self.eat(b'}') {
-            return Ok(None);
-        } else if !first {
+    fn name(&mut self, context: Context, start: usize) -> Result<Key> {
+        if !context.is_first {
             self.expect(b',', "expected a comma or the end of the object")?;
         }
         self.expect(b'"', "expected a field name")?;
         let key = self.dictionary.key(0, &self.string()?)?;
         self.expect(b':', "expected a colon")?;
-        let text = &self.json[start..self.at];
-        self.guesses.learn(self.last_key, first, self.dictionary.serial(), text, key);
-        Ok(Some(key))
+        self.peek();
+        self.guesses.learn(context, self.ahead(start), self.at - start, key);
+        Ok(key)
     }
 
     fn array(&mut self, out: &mut Vec<u8>, depth: usize) -> Result<()> {
@@ -124,7 +149,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn value(&mut self, key: Key, out: &mut Vec<u8>, depth: usize) -> Result<()> {
         match self.peek() {
             Some(b'0'..=b'9' | b'-') => put(out, key, Type::NUMBER, self.number()?),
@@ -210,23 +235,45 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// Appends the value that `json` starts with and returns its length, if it is a short string with
+/// no escape, or a short number with no sign or exponent.
+#[inline(always)]
+fn put_short_value(json: &[u8; PADDING], key: Key, out: &mut Vec<u8>) -> Option<usize> {
+    if json[0] == b'"' {
+        let text = json[1..].first_chunk()?;
+        let len = plain_len(text);
+        (json[1 + len] == b'"').then(|| put_first(out, key, Type::STRING, text, len))?;
+        return Some(len + 2);
+    }
+    let text = json.first_chunk()?;
+    let (digits, points) = (Block::new(text).digits(), Block::new(text).any_of(b"."));
+    let len = (!(digits | points) | 1 << Block::LEN).trailing_zeros() as usize;
+    let points = points & ((1 << len) - 1);
+    let is_number = digits & 1 != 0
+        && (json[0] != b'0' || digits & 2 == 0)
+        && points & (points.wrapping_sub(1) | !(digits >> 1)) == 0;
+    let is_whole = len < Block::LEN && !json[len].eq_ignore_ascii_case(&b'e');
+    (is_number && is_whole).then(|| put_first(out, key, Type::NUMBER, text, len))?;
+    Some(len)
+}
+
+/// [`plain_prefix`] of one block.
+#[inline(always)]
+pub fn plain_len(text: &[u8; Block::LEN]) -> usize {
+    let block = Block::new(text);
+    (block.below(b' ') | block.any_of(b"\"\\") | 1 << Block::LEN).trailing_zeros() as usize
+}
+
 /// The length of the leading run of printable ASCII without a quote or a backslash.
 #[inline(always)]
 pub fn plain_prefix(text: &[u8]) -> usize {
-    const ONES: u64 = u64::MAX / 255;
     let mut len = 0;
-    while let Some(&chunk) = text[len..].first_chunk() {
-        // Each subtraction sets a byte's top bit where that byte is special. A borrow can only
-        // set further bits above the first, and only the first is used.
-        let word = u64::from_le_bytes(chunk);
-        let quote = (word ^ (ONES * u64::from(b'"'))).wrapping_sub(ONES);
-        let backslash = (word ^ (ONES * u64::from(b'\\'))).wrapping_sub(ONES);
-        let control = word.wrapping_sub(ONES * u64::from(b' '));
-        let special = (quote | backslash | control | word) & (ONES << 7);
-        if special != 0 {
-            return len + special.trailing_zeros() as usize / 8;
+    while let Some(block) = text[len..].first_chunk() {
+        let plain = plain_len(block);
+        len += plain;
+        if plain < Block::LEN {
+            return len;
         }
-        len += 8;
     }
     let plain = |byte: &&u8| matches!(**byte, b' '..=0x7f) && !matches!(**byte, b'"' | b'\\');
     len + text[len..].iter().take_while(plain).count()

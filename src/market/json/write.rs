@@ -3,50 +3,83 @@
 use std::io::Write;
 
 use base64::Engine;
+use smallvec::SmallVec;
 
-use super::read::plain_prefix;
+use super::read::{plain_len, plain_prefix};
 use crate::market::dictionary::Dictionary;
-use crate::market::field::{Field, Fields};
+use crate::market::field::{Field, Fields, Type};
 use crate::market::header::{MsgType, Status};
 use crate::market::known;
 use crate::market::value::{Price, Time, Value};
-use crate::short;
+use crate::short::{self, Block};
 
-pub fn encode(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
-    separated(b"{}", fields, out, |field, out| {
-        short::append(out, dictionary.json_name(field.key));
-        if named(&field, out).is_none() {
+pub fn encode(mut fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
+    let start = out.len();
+    while let (from_field, Some(field)) = (fields.as_bytes(), fields.next()) {
+        dictionary.json_name(field.key).put(out);
+        let from_value = &from_field[field.packed.len() - field.bytes.len()..];
+        if named(&field, out).or_else(|| short_value(&field, from_value, out)).is_none() {
             value(&field, dictionary, out);
         }
-    });
-}
-
-/// What stands before a field's value: its name or else its fid, quoted, and a colon.
-pub fn member_name(name: &[u8], fid: u16) -> Box<[u8]> {
-    let mut text = Vec::new();
-    match (name, fid) {
-        ([], 1..) => string(itoa::Buffer::new().format(fid).as_bytes(), &mut text),
-        _ => string(name, &mut text),
     }
-    text.push(b':');
-    text.into()
+    close(b"{}", start, out);
 }
 
+/// Closes what was written from `start` on, with a comma before each part.
 #[inline(always)]
-fn separated<'a>(
-    brackets: &[u8; 2],
-    fields: Fields<'a>,
-    out: &mut Vec<u8>,
-    mut each: impl FnMut(Field<'a>, &mut Vec<u8>),
-) {
-    out.push(brackets[0]);
-    for (index, field) in fields.enumerate() {
-        if index > 0 {
-            out.push(b',');
-        }
-        each(field, out);
+fn close(&[opening, closing]: &[u8; 2], start: usize, out: &mut Vec<u8>) {
+    match out.get_mut(start) {
+        Some(comma) => *comma = opening,
+        None => out.push(opening),
     }
-    out.push(brackets[1]);
+    out.push(closing);
+}
+
+/// What stands before a field's value: a comma, its name or else its fid, quoted, and a colon.
+pub struct MemberName {
+    /// Padded with zeros to at least `USUAL_LEN`.
+    text: SmallVec<[u8; Self::USUAL_LEN]>,
+    len: usize,
+}
+
+impl MemberName {
+    const USUAL_LEN: usize = 32;
+
+    pub fn new(name: &[u8], fid: u16) -> Self {
+        let mut text = vec![b','];
+        match (name, fid) {
+            ([], 1..) => string(itoa::Buffer::new().format(fid).as_bytes(), &mut text),
+            _ => string(name, &mut text),
+        }
+        text.push(b':');
+        let len = text.len();
+        text.resize(len.max(Self::USUAL_LEN), 0);
+        Self { text: SmallVec::from_slice(&text), len }
+    }
+
+    #[inline(always)]
+    pub fn put(&self, out: &mut Vec<u8>) {
+        match self.text.as_array::<{ Self::USUAL_LEN }>() {
+            Some(text) => short::append_first(out, text, self.len),
+            None => out.extend_from_slice(&self.text),
+        }
+    }
+}
+
+/// Writes a short number or plain string. `from_value` is the list from the field's value on.
+#[inline(always)]
+fn short_value(field: &Field<'_>, from_value: &[u8], out: &mut Vec<u8>) -> Option<()> {
+    let (text, len) = (from_value.first_chunk()?, field.bytes.len());
+    match field.kind {
+        Type::NUMBER if len <= Block::LEN => short::append_first(out, text, len),
+        Type::STRING if len <= plain_len(text) => {
+            out.push(b'"');
+            short::append_first(out, text, len);
+            out.push(b'"');
+        }
+        _ => return None,
+    }
+    Some(())
 }
 
 /// Writes a type or status as its name, and a side or action as its letter.
@@ -63,7 +96,7 @@ fn named(field: &Field<'_>, out: &mut Vec<u8>) -> Option<()> {
     Some(())
 }
 
-#[inline(always)]
+#[inline(never)]
 fn value(field: &Field<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
     match field.value() {
         Value::Number(text) => short::append(out, text),
@@ -83,7 +116,12 @@ fn value(field: &Field<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
 }
 
 fn vector(elements: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
-    separated(b"[]", elements, out, |element, out| value(&element, dictionary, out));
+    let start = out.len();
+    for element in elements {
+        out.push(b',');
+        value(&element, dictionary, out);
+    }
+    close(b"[]", start, out);
 }
 
 /// serde_json writes a number that is not finite as `null`.

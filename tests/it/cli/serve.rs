@@ -79,6 +79,8 @@ fn config_prints_toml_with_each_source_and_no_secret() {
     assert_eq!(printed.parse::<toml::Table>().unwrap()["name"].as_str(), Some("one"));
     assert!(!printed.contains("argon2"));
     assert_says(&config(&["--check", "--set", "nmae=two"]).failure(), "nmae");
+    assert_says(&config(&["--check", "--set", "cache.md.plugin=x"]).failure(), "cache.md.plugin");
+    assert_says(&config(&["--check", "--set", "cache.md.dictionary=absent"]).failure(), "absent");
 }
 
 #[test]

@@ -52,6 +52,23 @@ fn a_withdrawn_right_stops_delivery_and_the_rest_goes_on() {
 }
 
 #[test]
+fn an_image_subscriber_starts_afresh_when_a_right_is_withdrawn() {
+    let broker = start();
+    let mut feed = login(&broker, "admin");
+    for subject in ["md.withdrawn", "md.kept"] {
+        feed.publish(subject, image(subject));
+    }
+    feed.flush();
+    let mut client = login(&broker, "ann");
+    client.subscribe("$SUB.image.md.>");
+    client.messages_until_event("end-of-images");
+    reload(&broker, &ann("subscribe = ['md.kept']"));
+    client.messages_until_event("start");
+    let images = client.messages_until_event("end-of-images");
+    assert_eq!(Vec::from_iter(images.iter().map(|image| &image.subject)), ["md.kept"]);
+}
+
+#[test]
 fn a_withdrawn_right_withholds_a_durables_backlog_until_it_is_given_back() {
     let mut broker = start();
     let mut away = login(&broker, "ann");

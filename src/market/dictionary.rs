@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hasher};
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
@@ -65,6 +65,8 @@ pub struct Dictionary {
     spellings: boxcar::Vec<Spelling>,
     /// An open-addressed index of `spellings`: a position plus one, or zero when empty.
     slots: Box<[AtomicU16]>,
+    /// By fid, the keys of fields sent without a name, as binary feeds send them. Zero is none.
+    nameless: Box<[AtomicU32]>,
     hasher: foldhash::fast::RandomState,
     identities: Mutex<Identities>,
     declared: Vec<Declared>,
@@ -104,6 +106,7 @@ impl Dictionary {
             serial: MADE.fetch_add(1, Ordering::Relaxed) + 1,
             spellings: boxcar::Vec::new(),
             slots: (0..SLOTS).map(|_| AtomicU16::new(0)).collect(),
+            nameless: bytemuck::zeroed_slice_box(1 << u16::BITS),
             hasher: Default::default(),
             identities: Mutex::default(),
             declared,
@@ -128,6 +131,12 @@ impl Dictionary {
     /// The key of a field as published. A fid of 0 or an empty name stands for none.
     #[inline(always)]
     pub fn key(&self, fid: u16, name: &[u8]) -> Result<Key, DecodeError> {
+        if name.is_empty() {
+            let known = self.nameless[usize::from(fid)].load(Ordering::Acquire);
+            if known != 0 {
+                return Ok(Key { id: known as u16, spelling: (known >> u16::BITS) as u16 });
+            }
+        }
         match self.find(fid, name) {
             Ok(key) => Ok(key),
             Err(_) => self.learn(fid, name, None),
@@ -197,6 +206,10 @@ impl Dictionary {
             declared: declared.map(|(_, kind)| kind),
         });
         self.slots[slot].store(position + 1, Ordering::Release);
+        if name.is_empty() {
+            let known = u32::from(id) | u32::from(position) << u16::BITS;
+            self.nameless[usize::from(fid)].store(known, Ordering::Release);
+        }
         Ok(key)
     }
 
@@ -291,6 +304,19 @@ mod tests {
         let mut json = Vec::new();
         dictionary.json_name(dictionary.key(237, b"").unwrap()).put(&mut json);
         assert_eq!(json, br#","wBidPrice":"#);
+    }
+
+    #[test]
+    fn a_bare_fid_has_the_key_that_the_general_lookup_finds() {
+        let dictionary = Dictionary::standard();
+        for fid in [0, 1, 237, 9000, u16::MAX] {
+            let named = dictionary.key(fid, b"named").unwrap();
+            let bare = dictionary.key(fid, b"").unwrap();
+            assert_eq!(dictionary.key(fid, b""), Ok(bare));
+            assert_eq!(dictionary.find(fid, b""), Ok(bare));
+            assert_eq!(dictionary.key(fid, b"named"), Ok(named));
+            assert_eq!(dictionary.spelling(bare), (fid, &b""[..]));
+        }
     }
 
     #[test]

@@ -177,7 +177,7 @@ impl<'a> Field<'a> {
     }
 
     /// The value of a field of any numeric type, prices included.
-    #[inline]
+    #[inline(always)]
     pub fn number(&self) -> Option<Number> {
         match self.value() {
             Value::Number(text) => Number::parse(text),

@@ -48,7 +48,7 @@ pub struct BookFields<'a> {
 }
 
 impl<'a> BookFields<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn read(message: Fields<'a>) -> Self {
         let mut book = Self::default();
         for field in message.clone() {
@@ -175,7 +175,7 @@ impl<'a> EntryFields<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn finite(field: &Field<'_>, name: &'static str) -> Result<Number, BookError> {
     field.number().filter(|number| number.to_f64().is_finite()).ok_or(BookError::NotANumber(name))
 }

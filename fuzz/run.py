@@ -1,7 +1,7 @@
 """Runs the fuzz targets: `python3 fuzz/run.py [--seconds N] [--jobs N] [TARGET...]`.
 
-It needs cargo-fuzz (`cargo install cargo-fuzz`). There is no sanitizer, as no parser is unsafe.
-An input that fails is kept under fuzz/artifacts/; make it a test beside its parser.
+It needs cargo-fuzz (`cargo install --locked cargo-fuzz`). There is no sanitizer, as no parser is
+unsafe. An input that fails is kept under fuzz/artifacts/; make it a test beside its parser.
 """
 
 import argparse

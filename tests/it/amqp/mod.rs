@@ -52,6 +52,7 @@ scenarios!(ordinary {
     a_link_without_credit_spills_and_holds_up_no_other: "flow.max_connection_buffer_size = '16KiB'",
     a_drain_is_answered,
     what_cannot_be_served_is_refused_with_a_reason: "limits.max_payload = '64KiB'",
+    a_filter_durability_or_capability_that_is_not_honoured_refuses_the_link,
     a_bad_frame_closes_only_its_own_connection,
     a_client_that_wants_heartbeats_gets_them,
     a_durable_that_is_taken_over_is_detached,

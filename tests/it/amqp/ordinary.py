@@ -3,7 +3,8 @@
 import json
 
 from harness import CLOSE, DETACH, HEADER, OPEN, PASSWORD, SCENARIO, URL, Feed, Wire, equal
-from proton import ConnectionException, Delivery, Message, uint
+from proton import ConnectionException, Delivery, Message, symbol, uint
+from proton.reactor import DurableSubscription, LinkOption, Selector
 from proton.utils import BlockingConnection, LinkDetached, SyncRequestResponse
 
 from bench.wire import PATIENCE, pub
@@ -149,6 +150,21 @@ def what_cannot_be_served_is_refused_with_a_reason():
     ):
         equal(sender.send(message, error_states=[]).remote_state, Delivery.REJECTED)
     equal(sender.send(Message(address="a", body="")).remote_state, Delivery.ACCEPTED)
+
+
+def a_filter_durability_or_capability_that_is_not_honoured_refuses_the_link():
+    class Capability(LinkOption):
+        def apply(self, link):
+            link.source.capabilities.put_object(symbol("queue"))
+
+    connection = connect()
+    for option, cause in (
+        (Selector("region = 'EU'"), "selector"),
+        (DurableSubscription(), "durable"),
+        (Capability(), "queue"),
+    ):
+        refusal = failure(LinkDetached, lambda o=option: connection.create_receiver("a", options=o))
+        assert "not-implemented" in refusal and cause in refusal, refusal
 
 
 def a_bad_frame_closes_only_its_own_connection():

@@ -77,7 +77,14 @@ impl Engine {
                 self.on_begin(channel, next_outgoing_id, incoming_window)?
             }
             Performative::Attach(attach) => {
-                events.push(Event::Attach(self.on_attach(channel, &attach)?, attach))
+                let link = self.on_attach(channel, &attach)?;
+                match attach.node().unhonoured() {
+                    None => events.push(Event::Attach(link, attach)),
+                    Some(fault) => {
+                        self.refuse(link, &attach, &fault);
+                        events.push(Event::Detached(link, Some(fault)));
+                    }
+                }
             }
             Performative::Flow(flow) => {
                 begun(&mut self.sessions, channel)?.on_flow(&flow, &mut self.out, events)

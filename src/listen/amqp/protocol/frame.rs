@@ -4,6 +4,7 @@
 //! size(4) data-offset(1, in words) type(1) channel(2) extension* performative payload*
 //! ```
 
+use super::terminus::Terminus;
 use super::{Condition, Fault};
 use crate::market::binary::amqp::{Item, Malformed, Put, Reader};
 
@@ -32,6 +33,7 @@ pub const RELEASED: u8 = 0x26;
 pub const MODIFIED: u8 = 0x27;
 pub const SOURCE: u8 = 0x28;
 pub const TARGET: u8 = 0x29;
+pub const COORDINATOR: u8 = 0x30;
 pub const SASL_MECHANISMS: u8 = 0x40;
 pub const SASL_INIT: u8 = 0x41;
 pub const SASL_OUTCOME: u8 = 0x44;
@@ -111,15 +113,6 @@ pub struct Attach<'a> {
     pub source: Terminus<'a>,
     pub target: Terminus<'a>,
     pub initial_delivery_count: u32,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct Terminus<'a> {
-    pub address: Option<&'a [u8]>,
-    /// The client asks the broker to make up an address.
-    pub dynamic: bool,
-    /// A transaction coordinator.
-    pub foreign: bool,
 }
 
 pub struct Flow {
@@ -219,21 +212,6 @@ impl<'a> Attach<'a> {
     /// The broker's end of the link.
     pub fn node(&self) -> Terminus<'a> {
         if self.receives { self.source } else { self.target }
-    }
-}
-
-impl<'a> Terminus<'a> {
-    fn read(item: Item<'a>) -> Result<Self, Malformed> {
-        if item.is_null() {
-            return Ok(Self::default());
-        }
-        let (descriptor, list) = item.composite()?;
-        let [address, _, _, _, dynamic] = list.fields()?;
-        Ok(Self {
-            address: address.bytes(),
-            dynamic: flag(dynamic),
-            foreign: !matches!(descriptor, SOURCE | TARGET),
-        })
     }
 }
 

@@ -9,6 +9,7 @@ mod frame;
 mod handshake;
 mod message;
 mod session;
+mod terminus;
 #[cfg(test)]
 mod tests;
 

@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::{PASSWORD, users};
-use crate::support::{Broker, Process, repository, skipped, wait_until};
+use crate::support::{Broker, Process, repository, wait_until};
 
 const CACHED: &str = "cache.md.subjects = ['TEST.>']";
 
@@ -16,14 +16,11 @@ struct Site {
 }
 
 impl Site {
-    fn start(settings: &str) -> Option<Self> {
-        let Some(home) = std::env::var_os("OPENMAMA_HOME") else {
-            skipped("OPENMAMA_HOME is not set");
-            return None;
-        };
+    fn start(settings: &str) -> Self {
+        let home = std::env::var_os("OPENMAMA_HOME").expect("OPENMAMA_HOME is set");
         let site = Self { home: home.into(), broker: Broker::start(settings) };
         site.connect_as("amqp://");
-        Some(site)
+        site
     }
 
     /// Sets what precedes the host in the URLs of programs started from now on.
@@ -71,8 +68,9 @@ fn printed(program: &Process, times: usize, text: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs OPENMAMA_HOME"]
 fn a_capture_reaches_mamalistenc_and_outlives_its_publisher() {
-    let Some(site) = Site::start("") else { return };
+    let site = Site::start("");
     let mut publisher = site.replay_capture();
     let early = site.run("mamalistenc", "-tport sub -S TEST -s IBM -s VOD.L");
     printed(&early, 1, "TEST.VOD.L Type: INITIAL Status OK");
@@ -97,8 +95,9 @@ fn a_capture_reaches_mamalistenc_and_outlives_its_publisher() {
 }
 
 #[test]
+#[ignore = "needs OPENMAMA_HOME"]
 fn programs_log_in_with_any_scheme_and_address_shape() {
-    let Some(site) = Site::start(&users()) else { return };
+    let site = Site::start(&users());
     site.connect_as(&format!("topic://feed:{PASSWORD}@"));
     let publisher = site.replay_capture();
     wait_until("the publisher's start", || publisher.stderr().contains("Subscribing to"));
@@ -116,8 +115,9 @@ fn books(output: &str) -> Vec<(&str, &str)> {
 }
 
 #[test]
+#[ignore = "needs OPENMAMA_HOME"]
 fn a_late_bookticker_draws_the_same_book_as_an_early_one() {
-    let Some(site) = Site::start("") else { return };
+    let site = Site::start("");
     std::fs::copy(repository("src/market/standard.dict"), site.broker.dir().join("fields"))
         .unwrap();
     let _publisher = site.run("bookpublisher", "-SP TEST -s IBM -use_dict_file fields");
@@ -139,8 +139,9 @@ fn a_late_bookticker_draws_the_same_book_as_an_early_one() {
 }
 
 #[test]
+#[ignore = "needs OPENMAMA_HOME"]
 fn a_json_publisher_feeds_mamalistenc_and_bookticker() {
-    let Some(site) = Site::start(CACHED) else { return };
+    let site = Site::start(CACHED);
     let level = |side, price, size| json!({"wPlSide": side, "wPlPrice": price, "wPlSize": size});
     // Too deep for one of the client's messages.
     let levels: Vec<_> = (1..=5000).map(|price| level("B", price, 300)).collect();
@@ -169,8 +170,9 @@ fn a_json_publisher_feeds_mamalistenc_and_bookticker() {
 }
 
 #[test]
+#[ignore = "needs OPENMAMA_HOME"]
 fn basic_programs_publish_subscribe_and_reply() {
-    let Some(site) = Site::start("") else { return };
+    let site = Site::start("");
     let _publisher = site.run("mamapublisherc", "-tport basic -i 0.1");
     let subscriber = site.run("mamasubscriberc", "-tport basic");
     printed(&subscriber, 3, "MdFeedHost 12 STRING MAMA_TOPIC");
@@ -179,8 +181,9 @@ fn basic_programs_publish_subscribe_and_reply() {
 }
 
 #[test]
+#[ignore = "needs OPENMAMA_HOME"]
 fn one_listener_follows_2000_symbols() {
-    let Some(site) = Site::start(CACHED) else { return };
+    let site = Site::start(CACHED);
     let symbols: Vec<String> = (0..2000).map(|number| format!("S{number}")).collect();
     let each = |fields: Value| {
         symbols.iter().map(move |symbol| (format!("TEST.{symbol}"), fields.clone()))

@@ -13,7 +13,7 @@ use crate::support::{Broker, Client, shared_data};
 const CACHE: &str = "[cache.feed]
 subjects = ['KRAKEN.>', 'KRAKEN_BOOK.>', 'COINBASE.>', 'COINBASE_BOOK.>']";
 
-fn data(end: &str) -> Option<PathBuf> {
+fn data(end: &str) -> PathBuf {
     shared_data(&format!("kraken-coinbase.{end}"))
 }
 
@@ -32,10 +32,10 @@ fn levels(message: &Value) -> &[Value] {
 }
 
 #[test]
+#[ignore = "needs ../shared/data"]
 fn replay_leaves_the_cache_as_openmamda_would() {
-    let (Some(feed), Some(expected)) = (data("feed.jsonl.gz"), data("expected.json")) else {
-        return;
-    };
+    let feed = data("feed.jsonl.gz");
+    let expected = data("expected.json");
     let expected: Value = serde_json::from_slice(&std::fs::read(expected).unwrap()).unwrap();
     let broker = Broker::start(CACHE);
     broker.run(&["replay", feed.to_str().unwrap()]).success();
@@ -125,10 +125,10 @@ fn follow(joiner: &mut Client, checksums: &Checksums, last: &HashMap<String, u64
 }
 
 #[test]
+#[ignore = "needs ../shared/data"]
 fn subscribers_that_join_mid_feed_meet_krakens_checksums() {
-    let (Some(feed), Some(recorded)) = (data("feed.jsonl.gz"), data("checksums.jsonl")) else {
-        return;
-    };
+    let feed = data("feed.jsonl.gz");
+    let recorded = data("checksums.jsonl");
     let mut text = String::new();
     let file = std::fs::File::open(feed).unwrap();
     flate2::read::GzDecoder::new(file).read_to_string(&mut text).unwrap();

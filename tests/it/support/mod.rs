@@ -45,24 +45,11 @@ pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// A file of `../shared/data`, which the repository may not hold. When it is absent the test should
-/// return: this has said that it skipped, or has failed it if `TICKWELL_REQUIRE_DATA` is set.
+/// A file of `../shared/data`, which the repository may not hold. A test that reads one is marked
+/// `#[ignore]` and has `recorded_feed` in its path, by which `scripts/test` finds it.
 #[track_caller]
-pub fn shared_data(name: &str) -> Option<PathBuf> {
+pub fn shared_data(name: &str) -> PathBuf {
     let path = repository("../shared/data").join(name);
-    if path.exists() {
-        return Some(path);
-    }
-    let absent = format!("{} is absent", path.display());
-    assert!(std::env::var_os("TICKWELL_REQUIRE_DATA").is_none(), "{absent}");
-    skipped(&absent);
-    None
-}
-
-/// Says that the running test skipped, past the harness, which hides a passing test's output.
-pub fn skipped(reason: &str) {
-    use std::io::Write;
-    let thread = std::thread::current();
-    let line = format!("skipped {}: {reason}\n", thread.name().unwrap_or("a test"));
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
+    assert!(path.exists(), "{} is absent", path.display());
+    path
 }

@@ -51,6 +51,10 @@ def seeds() -> dict[str, list[bytes]]:
             b"GLOBAL_DBQUANTA_SIZE_0 100\nCACHE_LOG_LEVEL WARN\n",
         ],
         "dictionary": [read("src/market/standard.dict")[:300]],
+        "expression": [
+            b"a - 1.5e3 * b > 0x1f OR NOT (c BETWEEN -1 AND 2L)",
+            b"a NOT IN ('b', 'it''s') AND c LIKE '%d!__' ESCAPE '!' AND e IS NOT NULL",
+        ],
         "headers": [b"NATS/1.0 503\r\nDelivery-Mode: persistent\r\nPayload-Version: 1\r\n\r\n"],
         # The records alone, without the file's header, their block's header and the end block.
         "image": [backup[21:-9]],

@@ -10,6 +10,7 @@ pub use crate::listen::amqp::fuzz as amqp;
 pub use crate::listen::nats::parse::fuzz as nats;
 pub use crate::market::binary::fuzz as binary;
 pub use crate::market::dictionary::fuzz as dictionary;
+pub use crate::market::expression::fuzz as expression;
 pub use crate::market::json::fuzz as json;
 pub use crate::market::mplay::fuzz as mplay;
 pub use crate::store::journal::simulated::fuzz as journal;

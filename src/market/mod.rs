@@ -7,6 +7,8 @@
 pub mod binary;
 pub mod book;
 pub mod dictionary;
+#[allow(dead_code, unused_imports)]
+pub mod expression;
 pub mod field;
 pub mod header;
 pub mod json;

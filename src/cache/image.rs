@@ -153,6 +153,26 @@ impl Image {
         self.book.is_some()
     }
 
+    pub fn book(&self) -> Option<&Book> {
+        self.book.as_deref()
+    }
+
+    /// Only for recording what a merge changes.
+    pub fn book_mut(&mut self) -> Option<&mut Book> {
+        self.book.as_deref_mut()
+    }
+
+    /// The packed fields, whose `MdMsgType` and `MdSeqNum` may be old ones. With no
+    /// [`Self::encoding`], the payload that was not read.
+    pub fn content(&self) -> &[u8] {
+        self.content.bytes()
+    }
+
+    /// Whether the last message was a part that others must follow.
+    pub fn awaits_part(&self) -> bool {
+        self.awaited_part != 0
+    }
+
     pub fn seq(&self) -> Option<u64> {
         self.seq
     }

@@ -3,6 +3,7 @@
 
 use std::collections::btree_map::Entry as Slot;
 
+use super::changes::{Action, EntryChange, LevelChange};
 use super::message::{BookFields, EntryFields, LevelFields};
 use super::{Book, BookError, Level, MAX_LEVELS, Side, price_key, round_price};
 use crate::market::field::{Field, Fields, Key, put};
@@ -28,6 +29,8 @@ struct Pass<'a> {
     /// Cleared only when an entry is used, so a skipped level's flat entry passes to the next.
     entry: EntryFields<'a>,
     applied: Applied,
+    /// What became of the current level's entries, if the book records its changes.
+    entry_changes: Option<Vec<EntryChange>>,
 }
 
 impl Book {
@@ -41,6 +44,7 @@ impl Book {
             level: LevelFields::default(),
             entry: EntryFields::default(),
             applied: Applied::default(),
+            entry_changes: self.changes.as_ref().map(|_| Vec::new()),
         };
         for market in fields.market_orders.iter().flatten().flat_map(|f| f.messages().take(1)) {
             pass.level.read(market, &mut pass.entry)?;
@@ -69,8 +73,11 @@ impl Book {
     fn apply_level(&mut self, pass: &mut Pass<'_>) -> Result<(), BookError> {
         let full = self.levels[0].len() + self.levels[1].len() >= MAX_LEVELS;
         let price = round_price(pass.level.price);
-        let mut slot = match self.levels[pass.side()? as usize].entry(price_key(price)) {
+        let side = pass.side()?;
+        let mut before = None;
+        let mut slot = match self.levels[side as usize].entry(price_key(price)) {
             Slot::Occupied(slot) => {
+                before = self.changes.as_ref().map(|_| slot.get().summary());
                 self.bytes -= slot.get().footprint();
                 slot
             }
@@ -79,6 +86,10 @@ impl Book {
             Slot::Vacant(slot) => slot.insert_entry(Level::new(price)),
         };
         let kept = pass.update(slot.get_mut());
+        if let Some(changes) = &mut self.changes {
+            let after = (kept != Ok(false)).then(|| slot.get());
+            changes.push(LevelChange::new(side, false, before, after, pass.take_entry_changes()));
+        }
         if kept == Ok(false) {
             slot.remove();
         } else {
@@ -88,13 +99,19 @@ impl Book {
     }
 
     fn apply_market_level(&mut self, pass: &mut Pass<'_>) -> Result<(), BookError> {
-        let slot = &mut self.market_orders[pass.side()? as usize];
+        let side = pass.side()?;
+        let slot = &mut self.market_orders[side as usize];
+        let before = slot.as_ref().map(Level::summary);
         self.bytes -= slot.as_ref().map_or(0, Level::footprint);
         let mut level = slot.take().unwrap_or_else(|| Level::new(0.0));
         level.price = pass.level.price;
         let kept = pass.update(&mut level);
         if kept != Ok(false) {
             self.bytes += slot.insert(level).footprint();
+        }
+        if let Some(changes) = &mut self.changes {
+            let entries = pass.take_entry_changes();
+            changes.push(LevelChange::new(side, true, before, slot.as_ref(), entries));
         }
         kept.map(drop)
     }
@@ -114,6 +131,24 @@ impl Pass<'_> {
             b'A' => Ok(Side::Ask),
             _ => Err(BookError::BadSide),
         }
+    }
+
+    #[cold]
+    fn record_entry(&mut self, id: &[u8], action: Action, entry: &EntryFields<'_>) {
+        let moves = action == Action::Add || entry.action == Some(b'U');
+        let mut change = EntryChange {
+            id: id.into(),
+            action,
+            size: entry.size.unwrap_or(Number::ZERO),
+            position: if moves { entry.position } else { 0 },
+            details: Vec::new(),
+        };
+        entry.put_details(&mut change.details);
+        self.entry_changes.get_or_insert_default().push(change);
+    }
+
+    fn take_entry_changes(&mut self) -> Vec<EntryChange> {
+        self.entry_changes.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     fn may_create_level(&self) -> bool {
@@ -163,13 +198,21 @@ impl Pass<'_> {
         let entries = level.entries.get_or_insert_default();
         if !entry.is_delete() {
             entry.time = entry.time.or(self.level.time);
+            let count = entries.count();
             let previous = entries.set(id, size, &entry)?;
+            if self.entry_changes.is_some() {
+                let action = if entries.count() > count { Action::Add } else { Action::Update };
+                self.record_entry(id, action, &entry);
+            }
             sizing.derived = Some(level.size.adjusted(size, previous));
             return Ok(());
         }
         self.applied.implied_delete |= entry.action.is_none() && size.to_f64() != 0.0;
         match entries.remove(id) {
             Some(previous) => {
+                if self.entry_changes.is_some() {
+                    self.record_entry(id, Action::Delete, &EntryFields::default());
+                }
                 sizing.derived = Some(level.size.adjusted(size, previous));
                 sizing.emptied |= self.book_type == BY_ENTRY && entries.count() == 0;
                 level.size = at_least_zero(level.size.adjusted(Number::ZERO, size));

@@ -39,16 +39,7 @@ impl Entry {
 
     fn set_details(&mut self, fields: &EntryFields<'_>) {
         self.details.clear();
-        let details = [
-            (known::ENTRY_TIME, fields.time),
-            (known::ENTRY_STATUS, fields.status),
-            (known::ENTRY_REASON, fields.reason),
-        ];
-        for (id, field) in details {
-            if let Some(field) = field {
-                put(&mut self.details, Key::known(id), field.kind, field.bytes);
-            }
-        }
+        fields.put_details(&mut self.details);
     }
 }
 

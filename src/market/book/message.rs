@@ -1,7 +1,7 @@
 //! Reading the levels and entries out of a book message, with OpenMAMDA's defaults.
 
 use super::BookError;
-use crate::market::field::{Field, Fields, Type};
+use crate::market::field::{Field, Fields, Key, Type, put};
 use crate::market::known;
 use crate::market::value::{Number, Value};
 
@@ -168,6 +168,20 @@ impl<'a> EntryFields<'a> {
             _ => {}
         }
         Ok(())
+    }
+
+    /// Appends the time, status and reason, as far as they were given.
+    pub fn put_details(&self, out: &mut Vec<u8>) {
+        let details = [
+            (known::ENTRY_TIME, self.time),
+            (known::ENTRY_STATUS, self.status),
+            (known::ENTRY_REASON, self.reason),
+        ];
+        for (id, field) in details {
+            if let Some(field) = field {
+                put(out, Key::known(id), field.kind, field.bytes);
+            }
+        }
     }
 
     pub fn is_delete(&self) -> bool {

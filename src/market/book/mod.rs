@@ -1,12 +1,14 @@
 //! An order book, by level and by entry.
 
 mod apply;
+mod changes;
 mod entries;
 mod message;
 mod queue;
 
 use std::collections::BTreeMap;
 
+pub use changes::{Action, EntryChange, LevelChange};
 use entries::Entries;
 
 use super::field::{Key, Type, put, put_with};
@@ -34,10 +36,20 @@ pub enum BookError {
     PositionTooFar,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Side {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
     Bid,
     Ask,
+}
+
+/// A level without its time and entries.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Summary {
+    pub price: f64,
+    /// Present when the price came as a PRICE.
+    pub hints: Option<u8>,
+    pub size: Number,
+    pub num_entries: u32,
 }
 
 #[derive(Debug, Default)]
@@ -47,10 +59,12 @@ pub struct Book {
     market_orders: [Option<Level>; 2],
     /// The sum of every level's `footprint`.
     bytes: usize,
+    /// Present only while a view waits to learn what a message changes.
+    changes: Option<Vec<LevelChange>>,
 }
 
 #[derive(Debug)]
-struct Level {
+pub struct Level {
     price: f64,
     /// Present when the price came as a PRICE.
     hints: Option<u8>,
@@ -79,6 +93,23 @@ impl Book {
         size_of::<Self>() + self.bytes
     }
 
+    /// A side's priced levels, best first, those of size 0 too.
+    pub fn levels(&self, side: Side) -> impl Iterator<Item = &Level> {
+        let mut levels = self.levels[side as usize].values();
+        std::iter::from_fn(
+            move || if side == Side::Bid { levels.next_back() } else { levels.next() },
+        )
+    }
+
+    /// The priced levels of both sides.
+    pub fn level_count(&self) -> usize {
+        self.levels[0].len() + self.levels[1].len()
+    }
+
+    pub fn market_orders(&self, side: Side) -> Option<&Level> {
+        self.market_orders[side as usize].as_ref()
+    }
+
     /// Appends the fields from which OpenMAMDA rebuilds this book: bids, then asks, best first.
     pub fn write(&self, out: &mut Vec<u8>) {
         // OpenMAMDA misreads market orders that come after the priced levels.
@@ -105,6 +136,24 @@ impl Level {
         Self { price, hints: None, size: Number::ZERO, num_entries: 0, time, entries: None }
     }
 
+    pub fn summary(&self) -> Summary {
+        let Self { price, hints, size, num_entries, .. } = *self;
+        Summary { price, hints, size, num_entries }
+    }
+
+    /// A packed `wPlTime`, or nothing.
+    pub fn packed_time(&self) -> &[u8] {
+        &self.time
+    }
+
+    /// Appends `wPlEntries`, if it has any.
+    pub fn write_entries(&self, out: &mut Vec<u8>) {
+        if let Some(entries) = self.entries.as_ref().filter(|entries| entries.count() > 0) {
+            let key = Key::known(known::PL_ENTRIES);
+            put_with(out, key, Type::VECTOR_MSG, |out| entries.write(out));
+        }
+    }
+
     /// Tree nodes are about two thirds full.
     fn footprint(&self) -> usize {
         let entries = self.entries.as_ref().map_or(0, |entries| entries.footprint());
@@ -123,10 +172,7 @@ impl Level {
             self.size.put(out, Key::known(known::PL_SIZE));
             put(out, Key::known(known::PL_NUM_ENTRIES), Type::U32, &self.num_entries.to_le_bytes());
             out.extend_from_slice(&self.time);
-            if let Some(entries) = self.entries.as_ref().filter(|entries| entries.count() > 0) {
-                let key = Key::known(known::PL_ENTRIES);
-                put_with(out, key, Type::VECTOR_MSG, |out| entries.write(out));
-            }
+            self.write_entries(out);
         });
     }
 }

@@ -14,6 +14,7 @@ pub mod headers;
 mod ingest;
 mod monitor;
 pub mod options;
+pub mod original;
 mod outbox;
 mod recap;
 mod record;
@@ -21,6 +22,7 @@ mod remote;
 pub mod report;
 mod requests;
 mod routes;
+mod selector;
 mod session;
 #[cfg(test)]
 mod simulation;
@@ -43,6 +45,7 @@ pub use outbox::{Closed, Outbox};
 pub use record::{Message, Tag};
 pub use remote::{Adoption, Remote, is_reserved};
 pub use requests::{ACK_PREFIX, MAX_IMAGES, ReplyPath, error_body};
+pub use selector::Selector;
 pub use session::{Ack, Delivery, DeliveryKind, Owner, Session};
 pub use vpn::{Resources, Vpn};
 

@@ -21,9 +21,9 @@ from pathlib import Path
 from . import cases as case_package
 from . import report
 from .case import Case
-from .lab import ROOT, SHARED, Lab, nats_server_program
+from .lab import ROOT, Lab, nats_server_program
 from .report import Result
-from .wire import DiscardError
+from .wire import DiscardError, SkipError
 
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/performance.svg"
@@ -37,6 +37,7 @@ SCRATCH = ROOT / "target/bench"
 class Plan:
     binary: Path
     loadgen: Path
+    released: Path | None
     seconds: int
     rounds: int | None
 
@@ -59,18 +60,20 @@ def parser() -> argparse.ArgumentParser:
     add("names", nargs="*", metavar="CASE", help="names or globs; without any, all but the soak")
     add("--list", action="store_true", help="list the cases")
     add("--binary", type=Path, help="the tickwell to measure; without it, a release build")
-    add("--loadgen", type=Path, help="loadgen's binary; without it, built from ../shared/loadgen")
+    add("--loadgen", type=Path, help="loadgen's binary; without it, a release build")
+    add("--released", type=Path, help="Tickwell 0.1.0, for the cases that are measured beside it")
+    add("--targets", action="store_true", help="only the cases that have a target")
     add("--seconds", type=positive, default=2, help="length of one run's load (default: 2)")
     add("--rounds", type=positive, help="runs of each server; without it, the case's own number")
     add("--trial", action="store_true", help="print the figures, and leave docs/ as it is")
     return parser
 
 
-def build(package: Path, name: str, target: Path) -> Path:
-    flags = ["--manifest-path", package / "Cargo.toml", "--target-dir", target]
-    if subprocess.call(["cargo", "build", "--release", "--locked", *map(str, flags)]):
+def build(package: str, program: str) -> Path:
+    command = ["cargo", "build", "--release", "--locked", "--target-dir=target", "-p", package]
+    if subprocess.call(command, cwd=ROOT):
         sys.exit(f"cannot build {package}")
-    return target / "release" / name
+    return ROOT / "target/release" / program
 
 
 def setting(binary: Path) -> str:
@@ -90,6 +93,7 @@ def setting(binary: Path) -> str:
 
 def measure(case: Case, plan: Plan) -> Result:
     result = Result(setting=setting(plan.binary), seconds=plan.seconds, runs={}, discarded=[])
+    skipped: dict[str, str] = {}
     for number in range(plan.rounds or case.rounds):
         # Every other round goes backwards, so that no server always follows the same one.
         for name, run in list(case.runs.items())[:: -1 if number % 2 else 1]:
@@ -97,7 +101,13 @@ def measure(case: Case, plan: Plan) -> Result:
             try:
                 with ExitStack() as cleanup:
                     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=SCRATCH)))
-                    figures = run(Lab(plan.binary, plan.loadgen, plan.seconds, folder, cleanup))
+                    lab = Lab(
+                        plan.binary, plan.loadgen, plan.seconds, folder, cleanup, plan.released
+                    )
+                    figures = run(lab)
+            except SkipError as reason:
+                skipped[name] = str(reason)
+                outcome = f"skipped, as {reason}"
             except (DiscardError, OSError, subprocess.TimeoutExpired) as error:
                 result["discarded"].append(name)
                 outcome = f"DISCARDED: {error}"
@@ -108,12 +118,15 @@ def measure(case: Case, plan: Plan) -> Result:
                 outcome = " ".join(f"{key}={report.number(n)}" for key, n in figures.items())
             took = time.monotonic() - began
             print(f"{case.name}, {name} ({took:.0f} s): {outcome}", file=sys.stderr)
+    if skipped:
+        result["skipped"] = skipped
     return result
 
 
 def publish(cases: list[Case], fresh: dict[str, Result]) -> None:
     """Writes the page from these results and the kept ones of the other cases."""
     kept = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    fresh = {name: each for name, each in fresh.items() if each["runs"] or each["discarded"]}
     results = (kept["cases"] if kept.get("version") == RESULTS_VERSION else {}) | fresh
     cases = [case for case in cases if case.name in results]
     stored = {case.name: results[case.name] for case in cases}
@@ -138,14 +151,17 @@ def main() -> int:
         print("\n".join(f"{case.name:24}{case.rows[0].title}" for case in cases))
         return 0
     chosen = choose(cases, arguments.names)
+    if arguments.targets:
+        chosen = [case for case in chosen if any(row.has_target() for row in case.rows)]
     # As an exception, so that the servers are stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     SCRATCH.mkdir(parents=True, exist_ok=True)
-    binary = arguments.binary or build(ROOT, "tickwell", ROOT / "target")
-    loadgen = arguments.loadgen or build(SHARED / "loadgen", "loadgen", ROOT / "target/loadgen")
-    plan = Plan(binary.resolve(), loadgen.resolve(), arguments.seconds, arguments.rounds)
+    binary = arguments.binary or build("tickwell", "tickwell")
+    loadgen = arguments.loadgen or build("tickwell-loadgen", "loadgen")
+    released = arguments.released and arguments.released.resolve()
+    plan = Plan(binary.resolve(), loadgen.resolve(), released, arguments.seconds, arguments.rounds)
     results: dict[str, Result] = {}
     for case in chosen:
         results[case.name] = measure(case, plan)

@@ -33,6 +33,9 @@ class Row:
     floor: str | None = None
     """A run that does the least possible, shown beside the others."""
 
+    def has_target(self) -> bool:
+        return (self.target, self.at_most, self.at_least) != (None, None, None)
+
 
 @dataclass(frozen=True)
 class Case:

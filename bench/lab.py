@@ -8,16 +8,16 @@ import socket
 import subprocess
 import time
 import urllib.request
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .wire import HOST, PATIENCE, Nats, Stream, require
+from .wire import HOST, PATIENCE, Nats, SkipError, Stream, require
 
 ROOT = Path(__file__).resolve().parent.parent
-SHARED = ROOT.parent / "shared"
+RECORDED_FEED = ROOT.parent / "shared/data/kraken-coinbase.feed.jsonl.gz"
 MIB = 1 << 20
 
 T = TypeVar("T")
@@ -37,6 +37,12 @@ def wait_for(what: str, probe: Callable[[], T | None], patience: float = PATIENC
 def free_port() -> int:
     with socket.create_server((HOST, 0)) as listener:
         return int(listener.getsockname()[1])
+
+
+def recorded_feed() -> Path:
+    if not RECORDED_FEED.exists():
+        raise SkipError(f"../{RECORDED_FEED.relative_to(ROOT.parent)} is absent")
+    return RECORDED_FEED
 
 
 def nats_server_program() -> str:
@@ -122,7 +128,16 @@ class Lab:
     seconds: int
     folder: Path
     cleanup: ExitStack
+    released_binary: Path | None = None
     _files: int = 0
+
+    def released(self) -> "Lab":
+        """The same, but its `tickwell` is the released one."""
+        if not self.released_binary:
+            raise SkipError("`--released` was not given")
+        folder = self.folder / "released"
+        folder.mkdir()
+        return replace(self, binary=self.released_binary, folder=folder)
 
     def write(self, suffix: str, text: str = "") -> Path:
         """A new file in the scratch folder."""
@@ -193,27 +208,28 @@ class Lab:
         self.cleanup.callback(stream.close)
         return stream
 
-    def start_loadgen(self, scenario: str, server: Process | None, **options: object) -> Process:
-        """`stall_secs=5` is loadgen's `--stall-secs 5`. The relay has no server."""
-        place: Sequence[object] = ["--addr", f"{HOST}:{server.port if server else free_port()}"]
-        if server:
-            place = [*place, "--pid", server.pid]
-        flags = {"secs": self.seconds, **options}
-        words = [w for name, value in flags.items() for w in ("--" + name.replace("_", "-"), value)]
-        return self.spawn(self.loadgen_binary, scenario, *place, *words)
+    def relay(self) -> Process:
+        """What stands in for a server to show the least that one could cost."""
+        relay = self.spawn(self.loadgen_binary, "relay")
+        relay.port = int(relay.wait_for_log(r"port (\d+)\n")[1])
+        return relay
 
-    def loadgen(self, scenario: str, server: Process | None, **options: object) -> Report:
+    def start_loadgen(self, server: Process, **options: object) -> Process:
+        """`stall_secs=5` is `loadgen run --stall-secs 5`, and `check_cache=True` a bare flag."""
+        flags = {"port": server.port, "pid": server.pid, "secs": self.seconds, **options}
+        words = [
+            "--" + name.replace("_", "-") + ("" if value is True else f"={value}")
+            for name, value in flags.items()
+        ]
+        return self.spawn(self.loadgen_binary, "run", *words)
+
+    def loadgen(self, server: Process, **options: object) -> Report:
         """Runs loadgen to its end, and discards the run unless every delivery was right."""
-        return checked(self.start_loadgen(scenario, server, **options))
+        return checked(self.start_loadgen(server, **options))
 
 
-def checked(loadgen: Process, events: int = 0) -> Report:
-    """The report of a loadgen that stops by itself. Up to `events` may be unknown to it."""
+def checked(loadgen: Process) -> Report:
+    """The report of a loadgen that stops by itself."""
     require(loadgen.child.wait() == 0, loadgen.log())
-    report: Report = json.loads(loadgen.log())
-    require(not report["timed_out"] and not report["disconnects"], f"cut short: {report}")
-    for group in (report, report.get("stalled", report)):
-        faults = {name: group[name] for name in ("lost", "dup", "reordered") if group[name]}
-        require(not faults, f"{faults} of {report['sent']} sent")
-        require(group["delivered"] and group["unrecognised"] <= events, f"wrong messages: {report}")
+    report: Report = json.loads(loadgen.log().splitlines()[-1])
     return report

@@ -14,29 +14,29 @@ SERVERS: dict[str, Start] = {"Tickwell": Lab.tickwell, "nats-server": Lab.nats_s
 
 
 def figures(report: Report) -> Figures:
-    return {
-        "cpu": report["server_cpu_ns_per_msg"],
-        "rate": report["delivered_per_sec"],
-        "p50": report["p50_us"],
-        "p99": report["p99_us"],
-    }
+    """Only a paced run has latencies."""
+    keys = {"cpu": "server_cpu_ns", "rate": "delivered_per_sec", "p50": "p50_us", "p99": "p99_us"}
+    return {metric: report[key] for metric, key in keys.items() if report[key] is not None}
 
 
-def loadgen(start: Start | None, scenario: str = "fanout", **options: object) -> Run:
-    """A run of loadgen against a fresh server, or against its own relay."""
-    if start is None:
-        return lambda lab: figures(lab.loadgen("relay", None, **options))
-    return lambda lab: figures(lab.loadgen(scenario, start(lab), **options))
+def loadgen(start: Start, **options: object) -> Run:
+    """A run of loadgen against a fresh server."""
+    return lambda lab: figures(lab.loadgen(start(lab), **options))
 
 
-def side_by_side(scenario: str = "fanout", **options: object) -> dict[str, Run]:
+def side_by_side(**options: object) -> dict[str, Run]:
     """The same load on Tickwell, nats-server and the relay."""
-    starts = {**SERVERS, "relay": None}
-    return {name: loadgen(start, scenario, **options) for name, start in starts.items()}
+    starts = {**SERVERS, "relay": Lab.relay}
+    return {name: loadgen(start, **options) for name, start in starts.items()}
+
+
+def released(run: Run) -> Run:
+    """The same run on the released Tickwell."""
+    return lambda lab: run(lab.released())
 
 
 def quote_options(subjects: int) -> dict[str, object]:
-    return {"payload": "quote", "prefix": "md", "subjects": subjects}
+    return {"feed": "quotes", "subjects": subjects}
 
 
 def merged_quotes(subjects: int, **options: object) -> Run:
@@ -45,7 +45,7 @@ def merged_quotes(subjects: int, **options: object) -> Run:
     def run(lab: Lab) -> Figures:
         broker = lab.tickwell()
         before = broker.rss_mib()
-        report = lab.loadgen("fanout", broker, **quote_options(subjects), **options)
+        report = lab.loadgen(broker, **quote_options(subjects), **options)
         memory = broker.rss_mib() - before
         quotes.verify(lab, broker, report["sent"], subjects)
         return {**figures(report), "memory": memory}

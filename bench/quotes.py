@@ -1,4 +1,4 @@
-"""The quotes that `loadgen --payload quote` sends, for the peers that it cannot drive."""
+"""The quotes that `loadgen run --feed quotes` sends, for the peers that it cannot drive."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -19,8 +19,8 @@ def update(number: int, turn: int) -> Fields:
         "wBidSize": 100 * (1 + turn % 13),
         "wAskPrice": (10112 + turn % 80) / 100,
         "wAskSize": 100 * (1 + turn % 7),
-        "lgSeq": number,
-        "lgNs": number * 1000,
+        "serial": number,
+        "nanos": number * 1000,
     }
 
 
@@ -64,4 +64,4 @@ def verify(lab: Lab, broker: Process, sent: int, count: int) -> None:
     require(sent >= count, "not every subject was published")
     for number, reply in enumerate(get_all(lab.connect(broker), subjects(count))):
         last = sent - 1 - (sent - 1 - number) % count
-        require(b'"lgSeq":%d,' % last in reply.payload, "an image lacks its last update")
+        require(b'"serial":%d,' % last in reply.payload, "an image lacks its last update")

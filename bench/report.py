@@ -5,12 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from statistics import median
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from .case import Case, Row
 
 BEGIN, END = "<!-- results: written by python3 -m bench -->", "<!-- end of results -->"
-FIRST_SECTIONS = ("Targets", "Growth at ten times the size", "Slow subscribers")
+FIRST_SECTIONS = (
+    "Targets",
+    "One client's harm",
+    "Growth at ten times the size",
+    "Slow subscribers",
+)
 
 
 class Result(TypedDict):
@@ -21,6 +26,8 @@ class Result(TypedDict):
     seconds: int
     runs: dict[str, list[dict[str, float]]]
     discarded: list[str]
+    skipped: NotRequired[dict[str, str]]
+    """The reason, by run."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,8 @@ class Line:
 
     def figure(self, run: str) -> str:
         samples = self.samples(run)
+        if run in self.result.get("skipped", {}):
+            return "skipped"
         if not samples:
             return "no valid run"
         low, high = number(min(samples)), number(max(samples))
@@ -111,6 +120,8 @@ def markdown(cases: Sequence[Case], results: Mapping[str, Result]) -> str:
             for case in members:
                 if discarded := results[case.name]["discarded"]:
                     notes.append(f"- `{case.name}`: runs discarded: {', '.join(discarded)}.")
+                for run, reason in results[case.name].get("skipped", {}).items():
+                    notes.append(f"- `{case.name}`: {run} was skipped, as {reason}.")
             parts += ["\n".join(notes)] if notes else []
     settings: dict[str, list[str]] = {}
     for case in cases:

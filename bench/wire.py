@@ -20,6 +20,10 @@ class DiscardError(Exception):
     """The run does not count: it lost a message, gave a wrong answer or could not take place."""
 
 
+class SkipError(Exception):
+    """The run needs something optional that is not here. The message becomes a note."""
+
+
 def require(holds: object, complaint: str) -> None:
     """Discards the run unless `holds` is true."""
     if not holds:

@@ -7,6 +7,7 @@ from functools import partial
 from bench import mama
 from bench.case import CPU, Case, Figures, Row
 from bench.lab import Lab
+from bench.loads import released
 from bench.mama import amqp_list
 from bench.wire import Stream, require
 
@@ -102,9 +103,13 @@ CASES = [
     Case(
         "amqp",
         "Growth at ten times the size",
-        {"small": partial(quotes, 2000), "large": partial(quotes, 20_000)},
+        {
+            "small": partial(quotes, 2000),
+            "large": partial(quotes, 20_000),
+            "0.1.0": released(partial(quotes, 2000)),
+        },
         [
-            Row(f"{TITLE}, 2,000 symbols", "cpu", CPU, ours="small"),
+            Row(f"{TITLE}, 2,000 symbols", "cpu", CPU, ours="small", peer="0.1.0", target=2),
             Row(f"{TITLE}, 20,000 symbols", "cpu", CPU, ours="large", base="small"),
         ],
         note="The AMQP case speaks as the stock bridge does, and compares each delivery's fields.",

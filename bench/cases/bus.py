@@ -35,8 +35,8 @@ def wait_for_import(lab: Lab, broker: Process, sent: int) -> None:
 
 
 def server_alone(lab: Lab) -> Figures:
-    report = lab.loadgen("fanout", lab.nats_server(), **quote_options(SUBJECTS))
-    return {"cpu": report["server_cpu_ns_per_msg"], "rate": report["delivered_per_sec"]}
+    report = lab.loadgen(lab.nats_server(), **quote_options(SUBJECTS))
+    return {"cpu": report["server_cpu_ns"], "rate": report["delivered_per_sec"]}
 
 
 def importing(lab: Lab) -> Figures:
@@ -72,7 +72,7 @@ def through_a_node(lab: Lab) -> Figures:
     server = lab.nats_server()
     nodes = [node(lab, server, name) for name in "ab"]
     before = [broker.cpu_ns() for broker in nodes]
-    report = lab.loadgen("fanout", nodes[0], rate=100_000, **quote_options(SUBJECTS))
+    report = lab.loadgen(nodes[0], rate=100_000, **quote_options(SUBJECTS))
     wait_for_import(lab, nodes[1], report["sent"])
     out, into = ((n.cpu_ns() - at) / report["sent"] for n, at in zip(nodes, before, strict=True))
     quotes.verify(lab, nodes[1], report["sent"], SUBJECTS)
@@ -84,10 +84,10 @@ def copying(images: int) -> Run:
         server = lab.nats_server()
         peer = node(lab, server, "a")
         options = quote_options(images) | {"count": images, "secs": 120}
-        lab.loadgen("fanout", peer, **options)
+        lab.loadgen(peer, **options)
         wait_for("the export", lambda: counter(lab, peer, "bus_messages_out") >= images)
         seconds = 2 + images // 125_000
-        feed = lab.start_loadgen("latency", peer, rate=10_000, prefix="md.live", secs=seconds)
+        feed = lab.start_loadgen(peer, rate=10_000, prefix="md.live", secs=seconds)
         began = time.monotonic()
         joiner = node(lab, server, "b")
         joiner.wait_for_log("copied from a peer")

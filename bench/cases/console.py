@@ -39,7 +39,7 @@ def quotes_with_console(is_open: bool) -> Run:
         broker = lab.tickwell()
         if is_open:
             open_console(lab, broker)
-        report = lab.loadgen("fanout", broker, **quote_options(10_000))
+        report = lab.loadgen(broker, **quote_options(10_000))
         require(is_watched(broker) == is_open, "the console lost its subscription")
         quotes.verify(lab, broker, report["sent"], 10_000)
         return figures(report)
@@ -49,7 +49,7 @@ def quotes_with_console(is_open: bool) -> Run:
 
 def search(lab: Lab) -> Figures:
     broker, subjects = lab.tickwell(), 1_000_000
-    lab.loadgen("fanout", broker, **quote_options(subjects), count=subjects, secs=120)
+    lab.loadgen(broker, **quote_options(subjects), count=subjects, secs=120)
     slowest = 0.0
     matches = {"": subjects, "contains=s99999": 11, "pattern=md.*": subjects, "suspect=true": 0}
     for query, total in matches.items():

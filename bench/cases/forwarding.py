@@ -6,7 +6,7 @@ from bench.loads import side_by_side
 
 def forwarding(name: str, title: str, target: float, note: str = "", **options: object) -> Case:
     row = Row(title, "cpu", CPU, peer="nats-server", target=target, floor="relay")
-    return Case(name, "Targets", side_by_side("fanout", **options), [row], note=note)
+    return Case(name, "Targets", side_by_side(**options), [row], note=note)
 
 
 LATENCY = "Median latency at 50,000 a second"
@@ -20,7 +20,7 @@ CASES = [
     Case(
         "latency",
         "Targets",
-        side_by_side("latency", rate=50_000),
+        side_by_side(rate=50_000),
         [
             Row(LATENCY, "p50", "µs", peer="nats-server", target=1),
             Row(LATENCY, "p50", "µs", base="relay", at_most=1.5),

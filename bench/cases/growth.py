@@ -1,18 +1,15 @@
 """Each load at its usual size and at ten times that."""
 
-import gzip
-import json
 import selectors
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from bench import quotes
 from bench.case import CPU, Case, Figures, Row
-from bench.lab import SHARED, Lab, checked
-from bench.loads import SERVERS, Run, Start, figures, loadgen, merged_quotes, pumped, quote_options
-from bench.wire import Nats, forwarded, require
+from bench.lab import Lab, checked, recorded_feed
+from bench.loads import Run, Start, figures, loadgen, merged_quotes, quote_options
+from bench.wire import Nats, require
 
-FEED = SHARED / "data/kraken-coinbase.feed.jsonl.gz"
 WATCH_LIST = 20
 
 
@@ -25,10 +22,19 @@ def grown(
     note: str = "",
     peer: Run | None = None,
     floor: Run | None = None,
+    at_most: Mapping[str, float] | None = None,
+    rounds: int = 2,
 ) -> Case:
-    """`run` takes the scale, 1 or 10. `peer` and `floor` are at the usual size."""
+    """`run` takes the scale, 1 or 10. `peer` and `floor` are at the usual size.
+
+    `at_most` bounds, by metric, the large run's multiple of the usual one.
+    """
     usual, large = sizes
-    rows = [Row(f"{title}: {large}", metric, unit, large, base=usual) for metric, unit in metrics]
+    bounds = at_most or {}
+    rows = [
+        Row(f"{title}: {large}", metric, unit, large, base=usual, at_most=bounds.get(metric))
+        for metric, unit in metrics
+    ]
     runs = {usual: run(1), large: run(10)}
     if floor:
         runs["relay"] = floor
@@ -36,48 +42,26 @@ def grown(
         runs["nats-server"] = peer
         relay = "relay" if floor else None
         rows.insert(0, Row(f"{title}: {usual}", "cpu", CPU, usual, "nats-server", floor=relay))
-    return Case(name, "Growth at ten times the size", runs, rows, rounds=2, note=note)
+    return Case(name, "Growth at ten times the size", runs, rows, rounds=rounds, note=note)
 
 
-def recorded(copies: int) -> list[tuple[bytes, bytes]]:
-    """The recorded feed under `md.`, each message once for each copy of its subject."""
-    with gzip.open(FEED) as file:
-        lines = [json.loads(line) for line in file]
-    messages = [(line["subject"].encode(), quotes.encode(line["fields"])) for line in lines]
-    return [(b"md.%d.%b" % (n, name), body) for name, body in messages for n in range(copies)]
-
-
-def book_feed(server_name: str, copies: int) -> Run:
+def book_feed(scale: int) -> Run:
     def run(lab: Lab) -> Figures:
-        messages, server = recorded(copies), SERVERS[server_name](lab)
-        publisher, subscriber = lab.connect(server), lab.connect(server)
-        subscriber.subscribe(b"md.>")
-        result = pumped(lab, server, publisher, forwarded(messages, [subscriber]), len(messages))
-        if server_name == "Tickwell":
-            last = dict(messages)
-            for body, image in zip(last.values(), quotes.get_all(publisher, [*last]), strict=True):
-                require(image.json()["MdSeqNum"] == json.loads(body)["MdSeqNum"], "an old image")
-        return result
+        feed = {"feed": "recorded", "file": recorded_feed(), "copies": scale}
+        return figures(lab.loadgen(lab.tickwell(), **feed, check_cache=True))
 
     return run
 
 
 def image_subscribers(scale: int) -> Run:
-    def run(lab: Lab) -> Figures:
-        broker, subs = lab.tickwell(), 5 * scale
-        options = quote_options(1000) | {"subs": subs, "filter": "$SUB.image.md.>"}
-        report = checked(lab.start_loadgen("fanout", broker, **options), events=2 * subs)
-        quotes.verify(lab, broker, report["sent"], 1000)
-        return figures(report)
-
-    return run
+    return merged_quotes(1000, subs=5 * scale, options="image")
 
 
 def publishers(start: Start, count: int) -> Run:
     def run(lab: Lab) -> Figures:
         server = start(lab)
         before = server.cpu_ns()
-        loads = [lab.start_loadgen("fanout", server, prefix=f"load{n}") for n in range(count)]
+        loads = [lab.start_loadgen(server, prefix=f"load{n}") for n in range(count)]
         delivered = sum(checked(load)["delivered"] for load in loads)
         return {"cpu": (server.cpu_ns() - before) / delivered}
 
@@ -122,7 +106,7 @@ def the_open(scale: int) -> Run:
         last = lab.connect(broker)
         last.subscribe(b"md.S%d" % (subjects - 1))
         options = quote_options(subjects) | {"rate": rate, "secs": seconds}
-        feed = lab.start_loadgen("latency", broker, **options)
+        feed = lab.start_loadgen(broker, **options)
         last.message()
         began = time.monotonic()
         for index, screen in enumerate(screens):
@@ -143,9 +127,8 @@ CASES = [
         "book-feed",
         "Recorded book feed",
         ("40 subjects", "400 subjects"),
-        lambda scale: book_feed("Tickwell", scale),
-        note="30 s of Kraken and Coinbase, flat out and repeated. nats-server only forwards.",
-        peer=book_feed("nats-server", 1),
+        book_feed,
+        note="30 s of Kraken and Coinbase, flat out and repeated.",
     ),
     grown(
         "image-subscribers",
@@ -153,8 +136,8 @@ CASES = [
         ("5 subscribers", "50 subscribers"),
         image_subscribers,
         note="1,000 subjects. nats-server's subscribers are plain.",
-        peer=loadgen(Lab.nats_server, "fanout", subs=5, **quote_options(1000)),
-        floor=loadgen(None, "fanout", subs=5, **quote_options(1000)),
+        peer=loadgen(Lab.nats_server, subs=5, **quote_options(1000)),
+        floor=loadgen(Lab.relay, subs=5, **quote_options(1000)),
     ),
     grown(
         "publishers",
@@ -163,7 +146,7 @@ CASES = [
         lambda scale: publishers(Lab.tickwell, 2 * scale),
         note="each has its own subject and subscriber; the relay has one.",
         peer=publishers(Lab.nats_server, 2),
-        floor=loadgen(None),
+        floor=loadgen(Lab.relay),
     ),
     grown(
         "million-subjects",
@@ -180,5 +163,7 @@ CASES = [
         [("join", "ms until all have their images"), ("p99", "ms p99 of the feed meanwhile")],
         note="each subscriber joins 20 of 10,000 subjects with `image` while 20,000 quotes a "
         "second flow, and must then get every update.",
+        at_most={"join": 10, "p99": 2},
+        rounds=3,
     ),
 ]

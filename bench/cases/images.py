@@ -97,9 +97,9 @@ CASES = [
         "Targets",
         {
             "Tickwell": merged_quotes(10_000),
-            "nats-server": loadgen(Lab.nats_server, "fanout", **quote_options(10_000)),
+            "nats-server": loadgen(Lab.nats_server, **quote_options(10_000)),
             "Redis": redis_quotes,
-            "relay": loadgen(None, "fanout", **quote_options(10_000)),
+            "relay": loadgen(Lab.relay, **quote_options(10_000)),
         },
         [
             Row(QUOTES, "cpu", CPU, peer="nats-server", target=3, floor="relay"),

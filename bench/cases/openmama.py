@@ -12,8 +12,8 @@ from typing import Any
 
 from bench import mama
 from bench.case import Case, Figures, Row
-from bench.lab import ROOT, SHARED, Lab
-from bench.wire import Nats, pub, require
+from bench.lab import ROOT, Lab, recorded_feed
+from bench.wire import Nats, SkipError, pub, require
 
 Feed = Sequence[tuple[bytes, mama.Fields]]
 """Subjects and messages. A subject's first message is its image."""
@@ -36,7 +36,7 @@ def level(fields: dict[str, Any]) -> mama.Fields:
 def books() -> Feed:
     """The recorded books. An update of one level is flat, the form that OpenMAMDA reads fastest."""
     feed = []
-    with gzip.open(SHARED / "data/kraken-coinbase.feed.jsonl.gz") as lines:
+    with gzip.open(recorded_feed()) as lines:
         for line in map(json.loads, lines):
             fields = line["fields"]
             if levels := [level(each) for each in fields.get("wPriceLevels", [])]:
@@ -50,7 +50,7 @@ def books() -> Feed:
 
 @cache
 def final_books() -> dict[str, Any]:
-    expected = json.loads((SHARED / "data/kraken-coinbase.expected.json").read_text())
+    expected = json.loads(recorded_feed().with_name("kraken-coinbase.expected.json").read_text())
     return {name: book["bids"] + book["asks"] for name, book in expected["books"].items()}
 
 
@@ -121,7 +121,8 @@ def peer_program(home: str) -> Path:
 
 def openmama(mode: str, feed: Callable[[], Feed], proof: Callable[[], int], lab: Lab) -> Figures:
     home = os.environ.get("OPENMAMA_HOME", "")
-    require(home, "OPENMAMA_HOME is not set")
+    if not home:
+        raise SkipError("`OPENMAMA_HOME` is not set")
     program = peer_program(home)
     if not program.exists():
         source, places = ROOT / "bench/openmama_peer.cpp", [f"-I{home}/include", f"-L{home}/lib"]
@@ -135,7 +136,7 @@ def openmama(mode: str, feed: Callable[[], Feed], proof: Callable[[], int], lab:
             records.write(struct.pack("=II", number, len(payload)) + payload)
     (lab.folder / "mama.properties").touch()
     environment = ["env", f"LD_LIBRARY_PATH={home}/lib", "WOMBAT_PATH=."]
-    arguments = [mode, "records", SHARED / "data/data.dict", lab.seconds / 4]
+    arguments = [mode, "records", ROOT / "src/market/standard.dict", lab.seconds / 4]
     cpu, shown = lab.output(*environment, program, *arguments).partition("result ")[2].split()[:2]
     require(int(shown) == proof(), f"OpenMAMA ended with {shown}, not {proof()}")
     return {"cpu": float(cpu)}

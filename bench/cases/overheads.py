@@ -15,7 +15,7 @@ LOGIN = ("desk", "sesame")
 
 
 def forwarding(lab: Lab, server: Process, **connection: Any) -> Figures:
-    """128 B from one to one, like loadgen's `fanout`, which can neither log in nor encrypt."""
+    """128 B from one to one, in place of loadgen, which can neither log in nor encrypt."""
     publisher, subscriber = lab.connect(server, **connection), lab.connect(server, **connection)
     subscriber.subscribe(b"load.>")
     messages = numbered(20_000)

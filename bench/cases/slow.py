@@ -14,10 +14,10 @@ TUNED = "tuned nats-server"
 def stall(start: Start, seconds: int) -> Run:
     def run(lab: Lab) -> Figures:
         server = start(lab)
-        timing = {"stall_secs": seconds, "secs": seconds + 3, "drain_secs": 120}
-        report = lab.loadgen("stall", server, rate=200_000, **timing)
+        timing = {"stall_secs": seconds, "secs": seconds + 3, "patience": 120}
+        report = lab.loadgen(server, rate=200_000, **timing)
         return {
-            "share": 100 * report["stalled"]["delivered"] / report["sent"],
+            "share": 100 * report["delivered_to_stalled"] / report["sent"],
             "peak": server.peak_mib(),
             "p99": report["p99_us"] / 1000,
         }
@@ -37,7 +37,7 @@ def beside_stalled(count: int) -> Run:
         broker = lab.tickwell()
         stalled(lab, broker, count)
         # Any longer, and the disk queues would pass the threshold at which publishers wait.
-        return figures(lab.loadgen("fanout", broker, rate=500_000, secs=min(lab.seconds, 6)))
+        return figures(lab.loadgen(broker, rate=500_000, secs=min(lab.seconds, 6)))
 
     return run
 

@@ -103,7 +103,7 @@ class Soak:
     def bulk(self) -> None:
         """50,000 checked messages a second, with a subscriber that spills in each turn."""
         while not self.stopping.is_set():
-            self.lab.loadgen("stall", self.broker, rate=50_000, stall_secs=5, secs=10)
+            self.lab.loadgen(self.broker, rate=50_000, stall_secs=5, secs=10)
 
     def screen(self, options: bytes, stall: float, stay: float) -> None:
         """A subscriber that stalls for `stall` s in every 20, and reconnects after `stay` s."""

@@ -96,16 +96,20 @@ impl<'a> Reader<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn item(&mut self) -> Result<Item<'a>, Malformed> {
         match self.take()? {
-            [code::DESCRIBED] => self.described(),
+            [code::DESCRIBED] => {
+                let body = described(self.0)?;
+                self.0 = &self.0[body.len()..];
+                Ok(Item { code: code::DESCRIBED, body })
+            }
             [code] => self.body_of(code),
         }
     }
 
     /// Reads a value whose code is already known, as an array's elements are.
-    #[inline]
+    #[inline(always)]
     pub fn body_of(&mut self, code: u8) -> Result<Item<'a>, Malformed> {
         let length = match code >> 4 {
             0..4 => return Err(Malformed),
@@ -117,26 +121,32 @@ impl<'a> Reader<'a> {
         Ok(Item { code, body })
     }
 
-    /// Descriptors nest without limit, so they are counted and not recursed into.
-    #[cold]
-    fn described(&mut self) -> Result<Item<'a>, Malformed> {
-        let start = self.0;
-        let mut missing = 2_usize;
-        while missing > 0 {
-            match self.take()? {
-                [code::DESCRIBED] => missing += 1,
-                [code] => missing -= self.body_of(code).map(|_| 1)?,
-            }
-        }
-        Ok(Item { code: code::DESCRIBED, body: &start[..start.len() - self.0.len()] })
-    }
-
     /// Reads a described value, such as a performative or a section, as its descriptor's number and
     /// the value. A descriptor that the standard does not define has the number 0.
+    #[inline(always)]
     pub fn composite(&mut self) -> Result<(u8, Item<'a>), Malformed> {
+        if let [code::DESCRIBED, code::ULONG_SMALL, number, value @ ..] = self.0 {
+            self.0 = value;
+            return Ok((*number, self.item()?));
+        }
         let [code::DESCRIBED] = self.take()? else { return Err(Malformed) };
         Ok((self.item()?.descriptor(), self.item()?))
     }
+}
+
+/// The descriptor and the value at the start of `bytes`. Descriptors nest without limit, so they are
+/// counted and not recursed into. This takes no `Reader`, so that its caller's stays in registers.
+#[cold]
+fn described(bytes: &[u8]) -> Result<&[u8], Malformed> {
+    let mut reader = Reader(bytes);
+    let mut missing = 2_usize;
+    while missing > 0 {
+        match reader.take()? {
+            [code::DESCRIBED] => missing += 1,
+            [code] => missing -= reader.body_of(code).map(|_| 1)?,
+        }
+    }
+    Ok(&bytes[..bytes.len() - reader.0.len()])
 }
 
 impl<'a> Item<'a> {
@@ -226,6 +236,7 @@ impl<'a> Item<'a> {
     }
 
     /// The first `N` elements of a list. Those that it lacks are null, as the standard reads them.
+    #[inline]
     pub fn fields<const N: usize>(self) -> Result<[Self; N], Malformed> {
         let mut fields = [Self::NULL; N];
         for (field, item) in fields.iter_mut().zip(self.elements()?) {
@@ -312,7 +323,16 @@ pub struct Elements<'a> {
     reader: Reader<'a>,
 }
 
-impl Elements<'_> {
+impl<'a> Elements<'a> {
+    /// Takes the next element by `quick`, which uses up either that one element or nothing.
+    #[inline(always)]
+    pub fn next_by<T>(&mut self, quick: impl FnOnce(&mut &'a [u8]) -> Option<T>) -> Option<T> {
+        let left = self.left.checked_sub(1)?;
+        let element = quick(&mut self.reader.0)?;
+        self.left = left;
+        Some(element)
+    }
+
     /// Whether the list holds no bytes beyond the elements read so far.
     pub fn is_spent(&self) -> bool {
         self.reader.0.is_empty()

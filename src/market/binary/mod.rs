@@ -2,6 +2,7 @@
 
 pub mod amqp;
 mod omnm;
+pub mod plain;
 pub mod qpidmsg;
 #[cfg(test)]
 mod tests;

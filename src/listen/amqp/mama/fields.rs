@@ -2,6 +2,7 @@
 //! without being decoded. The reserved fids are the same at every site, so no dictionary is needed.
 
 use crate::market::binary::amqp::{Item, Put, code, put_counted};
+use crate::market::binary::plain::PlainField;
 use crate::market::binary::qpidmsg::{self, elements_per_value, put_field};
 use crate::market::dictionary::Dictionary;
 use crate::market::field::{Fields, Type};
@@ -27,27 +28,38 @@ pub type Stamp<'a> = (u16, Put<'a>);
 pub struct FieldList<'a> {
     list: Item<'a>,
     values: usize,
-    /// By fid: the first of each field that says what the message is.
-    header: [Option<u64>; CONFLATE_COUNT as usize + 1],
+    /// The first of each field that says what the message is, in the order of [`HEADER_FIDS`].
+    header: [Option<u64>; HEADER_FIDS.len()],
+}
+
+const HEADER_FIDS: [u16; 7] =
+    [MSG_TYPE, MSG_STATUS, MSG_NUM, MSG_TOTAL, SEQ_NUM, SENDER_ID, CONFLATE_COUNT];
+
+#[inline(always)]
+fn place_in_header(fid: u16) -> Option<usize> {
+    if fid > CONFLATE_COUNT { None } else { HEADER_FIDS.iter().position(|&each| each == fid) }
 }
 
 impl<'a> FieldList<'a> {
     pub const EMPTY: Self =
         Self { list: Item { code: code::LIST_EMPTY, body: &[] }, values: 1, header: [None; _] };
 
+    #[inline]
     pub fn check(payload: &'a [u8]) -> Option<Self> {
         let list = qpidmsg::body(payload).ok()?;
-        let mut checked = Self { list, values: count_message(list, 0)?, ..Self::EMPTY };
-        for (fid, value, _) in fields_of(list) {
-            if let Some(slot @ None) = checked.header.get_mut(usize::from(fid)) {
-                *slot = number_in(value);
+        let mut header = [None; _];
+        let values = check_message(list, 0, |fid, value| {
+            if let Some(place) = place_in_header(fid).filter(|&place| header[place].is_none()) {
+                header[place] = number_in(value);
             }
-        }
-        Some(checked)
+        })?;
+        Some(Self { list, values, header })
     }
 
+    /// The value of one of the [`HEADER_FIDS`].
+    #[inline(always)]
     pub fn number(&self, fid: u16) -> Option<u64> {
-        self.header[usize::from(fid)]
+        self.header[place_in_header(fid)?]
     }
 
     pub fn msg_type(&self) -> Option<MsgType> {
@@ -182,19 +194,39 @@ fn put_levels(out: &mut Vec<u8>, fid: u16, levels: &[&[u8]]) -> usize {
     1
 }
 
-/// The AMQP values in a list of fields, if it is exactly as the client expects. Proton goes by a
-/// list's count and not by its size, so the two must agree.
-fn count_message(list: Item, depth: usize) -> Option<usize> {
+/// The number of AMQP values in a list of fields, if it is exactly as the client expects. Proton goes
+/// by a list's count and not by its size, so the two must agree. `note` is shown each field.
+#[inline(always)]
+fn check_message<'a>(
+    list: Item<'a>,
+    depth: usize,
+    mut note: impl FnMut(u16, Item<'a>),
+) -> Option<usize> {
     let mut fields = list.elements().ok().filter(|_| list.is_list() && depth <= MAX_DEPTH)?;
-    let values =
-        fields.try_fold(1, |values, field| Some(values + count_field(field.ok()?, depth)?))?;
-    fields.is_spent().then_some(values)
+    let mut values = 1;
+    loop {
+        let (fid, value, count) = match fields.next_by(PlainField::take) {
+            Some(plain) => (plain.fid, plain.value, 4 + plain.extras.len() / 2),
+            None => match fields.next() {
+                Some(field) => check_field(field.ok()?, depth)?,
+                None => return fields.is_spent().then_some(values),
+            },
+        };
+        note(fid, value);
+        values += count;
+    }
 }
 
-fn count_field(field: Item, depth: usize) -> Option<usize> {
+fn count_message(list: Item, depth: usize) -> Option<usize> {
+    check_message(list, depth, |_, _| {})
+}
+
+/// A field's fid, its value, and the number of AMQP values in it.
+fn check_field(field: Item<'_>, depth: usize) -> Option<(u16, Item<'_>, usize)> {
     let mut parts = field.elements().ok().filter(|_| field.is_list())?;
-    let mut part = || parts.next()?.ok();
-    let (name, fid, value) = (part()?, part()?, part()?);
+    let name = parts.next()?.ok()?;
+    let fid = parts.next()?.ok()?;
+    let value = parts.next()?.ok()?;
     let extras =
         parts.try_fold(0, |count, extra| (extra.ok()?.code == code::UBYTE).then_some(count + 1))?;
     let extras_fit = match value.code {
@@ -203,8 +235,8 @@ fn count_field(field: Item, depth: usize) -> Option<usize> {
         _ => extras == 0,
     };
     let is_labelled = qpidmsg::type_of(name.code) == Some(Type::STRING) && fid.code == code::USHORT;
-    (is_labelled && extras_fit && parts.is_spent())
-        .then_some(3 + extras + count_value(value, depth)?)
+    let values = 3 + extras + count_value(value, depth)?;
+    (is_labelled && extras_fit && parts.is_spent()).then_some((fid.bits() as u16, value, values))
 }
 
 fn count_value(value: Item, depth: usize) -> Option<usize> {
@@ -223,4 +255,45 @@ fn count_value(value: Item, depth: usize) -> Option<usize> {
     let values = (0..count)
         .try_fold(1, |values, _| Some(values + count_value(bodies.body_of(code).ok()?, depth)?))?;
     bodies.0.is_empty().then_some(values)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::market::binary::amqp::Reader;
+
+    proptest! {
+        #![proptest_config(crate::seeded(4096))]
+        #[test]
+        fn a_plain_field_reads_as_it_does_the_general_way(
+            kind in 0..4_usize,
+            damage in prop::option::of((any::<prop::sample::Index>(), any::<u8>())),
+        ) {
+            let values: [(&[u8], usize); 4] = [
+                (b"\x70\0\0\x01\x02", 1),
+                (b"\x82abcdefgh\x50\x22", 2),
+                (b"\x83abcdefgh\x50\x03\x50\x06", 3),
+                (b"\xa1\x03IBM", 1),
+            ];
+            let mut bytes = Vec::new();
+            put_field(&mut bytes, 237, b"name", |out| {
+                out.extend(values[kind].0);
+                values[kind].1
+            });
+            if let Some((place, byte)) = damage {
+                *place.get_mut(&mut bytes) = byte;
+            }
+            let mut rest = &bytes[..];
+            let Some(plain) = PlainField::take(&mut rest) else {
+                prop_assert!(damage.is_some() && rest == bytes);
+                return Ok(());
+            };
+            let mut reader = Reader(&bytes);
+            let general = check_field(reader.item().unwrap(), 0);
+            prop_assert_eq!(general, Some((plain.fid, plain.value, 4 + plain.extras.len() / 2)));
+            prop_assert_eq!(reader.0, rest);
+        }
+    }
 }

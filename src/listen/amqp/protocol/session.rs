@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::frame::{self, Disposition, Flow, put_frame, put_performative};
 use super::{Event, LinkId, Settlement};
-use crate::market::binary::amqp::Put;
+use crate::market::binary::amqp::{Put, code};
 
 /// The broker's own windows never close: TCP holds back a client that must wait.
 pub const WINDOW: u32 = i32::MAX as u32;
@@ -158,26 +158,9 @@ impl Session {
         let mut sent = 0;
         for chunk in bytes.chunks(self.frame_room).take(self.window as usize) {
             sent += chunk.len();
-            let mut fields = [
-                Put::Uint(handle),
-                Put::Null,
-                Put::Null,
-                Put::Null,
-                Put::Null,
-                Put::Bool(sent < bytes.len()),
-            ];
-            let tag;
-            if let Some((delivery, settled)) = first.take() {
-                tag = delivery.to_be_bytes();
-                fields[1..5].copy_from_slice(&[
-                    Put::Uint(delivery),
-                    Put::Binary(&tag),
-                    Put::Uint(0),
-                    Put::Bool(settled),
-                ]);
-            }
+            let more = sent < bytes.len();
             put_frame(out, frame::TYPE_AMQP, self.channel, |out| {
-                Put::Composite(frame::TRANSFER, &fields).write(out);
+                put_transfer(out, handle, first.take(), more);
                 out.extend_from_slice(chunk);
             });
             self.window -= 1;
@@ -211,6 +194,28 @@ impl Session {
             put_performative(out, self.channel, frame::DISPOSITION, &fields);
         }
     }
+}
+
+/// Writes a transfer's fields. Every message needs them, so a first frame's are laid out by hand:
+///
+/// ```text
+/// 00 53 14 | c0 size count | 70 handle(4) | 70 delivery(4) | a0 04 tag(4) | format 0 | settled | more
+/// ```
+#[inline]
+fn put_transfer(out: &mut Vec<u8>, handle: u32, first: Option<(u32, bool)>, more: bool) {
+    let Some((delivery, settled)) = first else {
+        let mut fields = [Put::Null; 6];
+        fields[0] = Put::Uint(handle);
+        fields[5] = Put::Bool(more);
+        return Put::Composite(frame::TRANSFER, &fields).write(out);
+    };
+    let flag = |value| if value { code::TRUE } else { code::FALSE };
+    let mut bytes = *b"\0\x53\x14\xc0\x14\x06\x70____\x70____\xa0\x04____\x43__";
+    bytes[7..11].copy_from_slice(&handle.to_be_bytes());
+    bytes[12..16].copy_from_slice(&delivery.to_be_bytes());
+    bytes[18..22].copy_from_slice(&delivery.to_be_bytes());
+    bytes[23..].copy_from_slice(&[flag(settled), flag(more)]);
+    out.extend_from_slice(&bytes);
 }
 
 /// What is left of an allowance that the client made when it had `seen` so many of those `sent`.

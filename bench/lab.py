@@ -90,6 +90,10 @@ class Process:
     def peak_mib(self) -> float:
         return self._status_kib("VmHWM") / 1024
 
+    def forget_peak(self) -> None:
+        """Makes `peak_mib` start again from what is resident now."""
+        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
+
     def open_files(self) -> int:
         return sum(1 for _ in Path(f"/proc/{self.pid}/fd").iterdir())
 
@@ -169,12 +173,18 @@ class Lab:
         require(process.child.wait(10 * PATIENCE) == 0, f"{command[0]}: {process.log()[-500:]}")
         return process.log()
 
-    def tickwell(self, toml: str = "", *flags: object, data: str = "data") -> Process:
-        """A broker on free ports. Starting another with the same `data` folder is a restart."""
+    def tickwell(
+        self, toml: str = "", *flags: object, data: str = "data", shell: str = ""
+    ) -> Process:
+        """A broker on free ports. Starting another with the same `data` folder is a restart.
+
+        `shell` is a command that sets the scene and then runs the broker with `exec "$@"`.
+        """
         config = self.write(".toml", toml)
         sets = [f"--set=listen.{name}={HOST}:0" for name in ("nats", "amqp", "http")]
         sets.append(f"--set=data_dir={self.folder / data}")
-        server = self.spawn(self.binary, "serve", "--config", config, *sets, *flags)
+        through = ["sh", "-c", shell, "sh"] if shell else []
+        server = self.spawn(*through, self.binary, "serve", "--config", config, *sets, *flags)
         ready = server.wait_for_log(r"tickwell ready(.*)\n", 10 * PATIENCE)[1]
         server.ports = {name: int(port) for name, port in re.findall(r"(\w+)=\S+:(\d+)", ready)}
         server.port = server.ports["nats"]

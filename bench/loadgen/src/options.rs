@@ -45,7 +45,7 @@ pub struct Options {
     #[arg(long)]
     pub subjects: Option<NonZeroUsize>,
     /// Bytes in a raw payload
-    #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u32).range(20..))]
+    #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u32).range(16..))]
     pub size: u32,
     /// Decides the equities, the orders and the watchlists
     #[arg(long, default_value_t = 1)]

@@ -64,7 +64,11 @@ impl Feed for InTurn {
         out.clear();
         match &self.payload {
             Payload::Raw { size } => {
-                put_number(out, number);
+                // Each half of a byte of the number becomes a letter, which is quicker than digits.
+                for halves in [number, number >> 4] {
+                    let letters = (halves & 0x0f0f_0f0f_0f0f_0f0f) + 0x4141_4141_4141_4141;
+                    out.extend_from_slice(&letters.to_le_bytes());
+                }
                 out.resize(*size, b'.');
             }
             Payload::Quotes { sides_by_turn, rest_of_image } => {

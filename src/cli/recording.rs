@@ -1,9 +1,9 @@
 //! Reads the files that `replay` publishes.
 
 use std::io::{self, BufRead, BufReader, Read};
-use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use flate2::bufread::MultiGzDecoder;
 use serde::Deserialize;
@@ -14,6 +14,10 @@ use crate::market::mplay;
 
 const SHAPE: &str = r#"expected one {"subject":…,"fields":{…}} on each line"#;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+/// The first byte of an object, of white space or of a byte order mark.
+const JSON_STARTS: &[u8] = b"{ \t\r\n\xef";
+/// The most bytes that a line takes to spell one of a payload, as in `\u0000`.
+const MAX_ESCAPE_LEN: usize = 6;
 /// Room in a line for the subject, and for keys that are not published.
 const LINE_SLACK: usize = 64 * 1024;
 
@@ -30,14 +34,20 @@ impl Record {
     }
 }
 
-/// The messages of the file `name`, whose content is `input`. Read no further after an error.
+/// The messages of a file, whose content tells its format. Read no further after an error.
 pub fn read(
-    name: &Path,
     input: impl Read + 'static,
     max_payload: usize,
 ) -> io::Result<Box<dyn Iterator<Item = Result<Record>>>> {
     let mut input = unzipped(input)?;
-    if !name.to_string_lossy().to_lowercase().trim_end_matches(".gz").ends_with(".mplay") {
+    let mut start = Vec::new();
+    // A pipe of JSON lines may be slow, and its first line must not wait for more.
+    if input.fill_buf()?.first().is_some_and(|first| !JSON_STARTS.contains(first)) {
+        input.by_ref().take(mplay::MAX_HEAD_LEN).read_until(mplay::SEPARATOR, &mut start)?;
+    }
+    let is_capture = start.last() == Some(&mplay::SEPARATOR);
+    let mut input = io::Cursor::new(start).chain(input);
+    if !is_capture {
         return Ok(Box::new(JsonLines::new(input, max_payload)));
     }
     Ok(Box::new((1u64..).map_while(move |number| {
@@ -69,6 +79,9 @@ struct Line<'a> {
     subject: Option<String>,
     #[serde(borrow)]
     fields: Option<&'a RawValue>,
+    /// How `tickwell sub` prints a payload that is not a JSON object.
+    text: Option<String>,
+    base64: Option<String>,
     event: Option<serde::de::IgnoredAny>,
 }
 
@@ -78,7 +91,7 @@ impl<R: BufRead> JsonLines<R> {
     }
 
     fn read(&mut self) -> Result<Option<Record>> {
-        let limit = self.max_payload + LINE_SLACK;
+        let limit = self.max_payload * MAX_ESCAPE_LEN + LINE_SLACK;
         loop {
             self.line.clear();
             self.number += 1;
@@ -111,13 +124,21 @@ fn parse(line: &[u8], max_payload: usize) -> Result<Option<Record>> {
     ensure!(text.trim_start().starts_with('{'), "{SHAPE}");
     let line: Line = serde_json::from_str(text.trim_end())
         .map_err(|error| anyhow!("{}; {SHAPE}", error.to_string().replace("line 1 ", "")))?;
-    if line.event.is_some() && line.fields.is_none() {
-        return Ok(None);
-    }
+    let payload = match (line.fields, line.text, line.base64) {
+        (Some(fields), None, None) => {
+            ensure!(fields.get().starts_with('{'), r#""fields" is not an object"#);
+            fields.get().into()
+        }
+        (None, Some(text), None) => text.into_bytes(),
+        (None, None, Some(text)) => {
+            BASE64_STANDARD.decode(text).context(r#""base64" is not base64"#)?
+        }
+        (None, None, None) if line.event.is_some() => return Ok(None),
+        (None, None, None) => bail!(r#"no "fields", "text" or "base64""#),
+        _ => bail!(r#"more than one of "fields", "text" and "base64""#),
+    };
     let subject = line.subject.context(r#"no "subject""#)?;
-    let fields = line.fields.context(r#"no "fields""#)?.get();
-    ensure!(fields.starts_with('{'), r#""fields" is not an object"#);
-    Record::new(&subject, Bytes::copy_from_slice(fields.as_bytes()), max_payload).map(Some)
+    Record::new(&subject, payload.into(), max_payload).map(Some)
 }
 
 /// Whatever the input, what is read can be published.
@@ -125,7 +146,7 @@ fn parse(line: &[u8], max_payload: usize) -> Result<Option<Record>> {
 pub fn fuzz(bytes: &[u8]) {
     for record in JsonLines::new(bytes, 256).map_while(Result::ok) {
         assert!(crate::subject::is_literal(record.subject.as_bytes()));
-        assert!(record.payload.starts_with(b"{") && record.payload.len() <= 256);
+        assert!(record.payload.len() <= 256);
     }
 }
 
@@ -154,10 +175,12 @@ mod tests {
     fn a_bad_line_is_named_with_its_cause() {
         let large = format!(r#"{{"subject":"a","fields":{{"x":"{}"}}}}"#, "x".repeat(100));
         let endless = "x".repeat(2 * LINE_SLACK);
-        let cases: [(&[u8], &str); 8] = [
+        let cases: [(&[u8], &str); 10] = [
             (br#"{"subject":"a","fields":{"#, "EOF while parsing an object at column 25"),
             (br#"{"fields":{}}"#, r#"no "subject""#),
             (br#"{"subject":"a"}"#, r#"no "fields""#),
+            (br#"{"subject":"a","text":"","fields":{}}"#, "more than one of"),
+            (br#"{"subject":"a","base64":"?"}"#, r#""base64" is not"#),
             (br#"{"subject":"a.*","fields":{}}"#, "a subject is words"),
             (br#"{"subject":"a","fields":[]}"#, r#""fields" is not an object"#),
             (b"\xff\xfe{\0", "not UTF-8 text"),

@@ -21,7 +21,7 @@ const READ_AHEAD: usize = 256;
 
 #[derive(clap::Args)]
 pub struct Replay {
-    /// JSON lines {"subject":…,"fields":{…}} or an .mplay capture, plain or gzipped; - is standard input
+    /// JSON lines {"subject":…,"fields":{…}} or an OpenMAMA capture, plain or gzipped; - is standard input
     file: PathBuf,
     /// Messages a second; without it, flat out
     #[arg(long, value_name = "N")]
@@ -40,7 +40,7 @@ impl Replay {
         let max_payload = client.max_payload();
         // On its own thread, so that the connection is looked after while a pipe is silent.
         let reader = std::thread::spawn(move || {
-            recording::read(&self.file, input, max_payload)?
+            recording::read(input, max_payload)?
                 .try_for_each(|record| anyhow::Ok(sender.blocking_send(record?)?))
         });
         let sent = watch.guard(publish(&client, &mut records, Pace::start(self.rate))).await?;

@@ -211,7 +211,7 @@ pub fn body(payload: &[u8]) -> (&'static str, String) {
     }
 }
 
-/// A line that `tickwell replay` reads, when the payload is a JSON object.
+/// A line that `tickwell replay` reads.
 pub fn json_line(message: &Message) -> String {
     let (key, value) = body(&message.payload);
     let body = format!(r#""{key}":{value}"#);

@@ -4,6 +4,7 @@
 //! overwriting earlier ones. `schema` then reads every key once, so a value is checked by the same
 //! rule wherever it came from, and whatever it did not read is an unknown key.
 
+pub mod doubts;
 mod given;
 mod legacy;
 mod properties;
@@ -44,7 +45,7 @@ pub struct Sources {
 #[derive(Debug)]
 pub struct Loaded {
     pub settings: Settings,
-    /// What was read but has no effect, for the log.
+    /// What was read but has no effect, or looks like a mistake, for the log.
     pub notes: Vec<String>,
     /// Every setting in force, in the manual's order.
     pub effective: Vec<Effective>,
@@ -120,6 +121,7 @@ impl Sources {
             givens.add_cache_flags(&self.caches);
         }
         let (settings, effective) = schema::read(&givens)?;
+        notes.extend(doubts::about(&settings));
         Ok(Loaded { settings, notes, effective })
     }
 }

@@ -27,10 +27,14 @@ const BUFFER_SIZE: RangeInclusive<u64> = 16..=64 * MIB;
 
 const DEFAULT_CACHE: &str = "md";
 
-/// NOTICE is PubSub+ Cache's level between WARN and INFO.
+/// PubSub+ Cache has the levels of syslog. Each stands for the nearest of ours, which comes first.
 const LOG_LEVELS: Choice<Level> = Choice(&[
     ("error", Level::ERROR),
+    ("critical", Level::ERROR),
+    ("alert", Level::ERROR),
+    ("emergency", Level::ERROR),
     ("warn", Level::WARN),
+    ("warning", Level::WARN),
     ("info", Level::INFO),
     ("notice", Level::INFO),
     ("debug", Level::DEBUG),

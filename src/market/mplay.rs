@@ -8,9 +8,9 @@ use std::io::{self, BufRead, Read};
 
 use super::binary::topic;
 
-const SEPARATOR: u8 = 0x1d;
+pub const SEPARATOR: u8 = 0x1d;
 /// OpenMAMA's own limit is 127.
-const MAX_HEAD_LEN: u64 = 1024;
+pub const MAX_HEAD_LEN: u64 = 1024;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Record {

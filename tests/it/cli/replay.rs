@@ -5,7 +5,7 @@ use std::io::Write;
 use flate2::{Compression, write::GzEncoder};
 
 use super::{assert_says, feed_user};
-use crate::support::{Broker, Finished, Process, repository};
+use crate::support::{Broker, Finished, Process, repository, wait_until};
 
 fn feed(lines: usize) -> String {
     (0..lines)
@@ -39,6 +39,25 @@ fn the_broker_has_every_byte_when_it_exits() {
             assert_eq!(message.text(), format!("{{ \"n\":{n}.50 }}"));
         }
     }
+}
+
+#[test]
+fn whatever_sub_prints_is_replayed_byte_for_byte() {
+    let broker = Broker::start("limits.max_payload = '64KiB'");
+    let escaped_at_length = vec![1; 60_000];
+    let payloads: [&[u8]; 6] =
+        [b"{\"n\":1.50}", b"two\r\nlines", b"", b"[1]", b"Q\0\xff", &escaped_at_length];
+    let mut recorder = Process::spawn(&mut broker.command(&["sub", "x", "--live", "-n", "6"]));
+    wait_until("the subscription", || recorder.stdout().contains("start"));
+    let mut client = broker.client();
+    for payload in payloads {
+        client.publish("x", payload);
+    }
+    let recording = recorder.finish().success();
+    client.subscribe("x");
+    replay(&broker, "recording", recording.as_bytes(), &[]).success();
+    let heard = client.drain();
+    assert_eq!(Vec::from_iter(heard.iter().map(|message| &message.payload[..])), payloads);
 }
 
 #[test]
@@ -88,7 +107,11 @@ fn a_capture_fills_the_cache() {
     let capture = std::fs::read(repository("tests/cases/openmama/sample.mplay")).unwrap();
     let mut listener = broker.client();
     listener.subscribe("TEST.>");
-    replay(&broker, "SAMPLE.MPLAY", &capture, &[]).success();
+    for name in ["SAMPLE.MPLAY", "0955021226.playback", "capture"] {
+        replay(&broker, name, &capture, &[]).success();
+        assert_eq!(listener.drain().len(), 300);
+    }
+    Process::spawn_with_input(&mut broker.command(&["replay", "-"]), &capture).finish().success();
     assert_eq!(listener.drain().len(), 300);
     assert_eq!(broker.run(&["get", "TEST.>"]).stdout.lines().count(), 3);
     let error = replay(&broker, "cut.mplay", &capture[..capture.len() - 1], &[]).failure();

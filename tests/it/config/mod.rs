@@ -34,6 +34,27 @@ fn the_legacy_files_reach_the_running_broker() {
 }
 
 #[test]
+fn every_log_level_of_a_cache_instance_is_taken() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let nearest = [("EMERGENCY", "error"), ("ALERT", "error"), ("CRITICAL", "error")];
+    for (theirs, ours) in [&nearest[..], &[("Warning", "warn"), ("NOTICE", "info")]].concat() {
+        std::fs::write(&file, format!("CACHE_LOG_LEVEL {theirs}\n")).unwrap();
+        let shown = run(&["config", "--solcache-config", file.path().to_str().unwrap()]).success();
+        assert!(shown.contains(&format!("log.level = \"{ours}\"")), "{theirs}: {shown}");
+    }
+}
+
+#[test]
+fn a_pattern_that_looks_like_a_mistake_is_warned_of_and_the_broker_starts() {
+    let broker = Broker::start_with("", |serve| {
+        serve.args(["--cache=md.>,fx.>", "--cache=NYSE/>", "--cache=ARCA.>"]);
+    });
+    broker.wait_for_log(r#""md.>,fx.>" is likely to match nothing: it is one pattern"#);
+    broker.wait_for_log(r#""NYSE/>" is likely to match nothing: * and > are wildcards only"#);
+    assert!(!broker.log().contains("ARCA"));
+}
+
+#[test]
 fn the_manual_names_every_key_and_the_sample_shows_the_defaults() {
     let manual = std::fs::read_to_string(repository("docs/configuration.md")).unwrap();
     let defaults = run(&["config"]).success();

@@ -44,6 +44,7 @@ mod config;
 #[doc(hidden)]
 pub mod fuzz;
 mod listen;
+mod log;
 mod market;
 mod server;
 mod settings;
@@ -51,6 +52,7 @@ mod short;
 mod store;
 mod subject;
 mod trie;
+mod vitals;
 
 pub use cache::{Decision, Message, Plugin};
 #[doc(hidden)]

@@ -79,7 +79,7 @@ pub fn main() -> ExitCode {
 impl Command {
     fn run(self) -> Result<ExitCode> {
         match self {
-            Self::Serve(command) => command.run()?,
+            Self::Serve(command) => return command.run(),
             Self::Pub(command) => as_client(command.run())?,
             Self::Sub(command) => as_client(command.run())?,
             Self::Get(command) => return as_client(command.run()),

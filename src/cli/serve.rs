@@ -1,22 +1,21 @@
 //! `tickwell serve`: the broker as a process, with its log and its signals.
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::level_filters::LevelFilter;
-use tracing::{Level, error, info, warn};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::fmt;
-use tracing_subscriber::prelude::*;
+use tracing::{error, info, warn};
 
 use super::demo;
-use super::text::{self, printable};
+use super::text::printable;
 use crate::config::{Loaded, Sources};
+use crate::log::{self, Queue};
 use crate::server::Server;
-use crate::settings::Log;
+use crate::settings::Settings;
 
 #[derive(clap::Args)]
 #[command(
@@ -30,14 +29,33 @@ pub struct Serve {
     demo: bool,
 }
 
+/// Once the settings are read, nothing is printed but through these, so nothing waits for a reader.
+struct Outputs {
+    stdout: Arc<Queue>,
+    stderr: Arc<Queue>,
+}
+
 impl Serve {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self) -> Result<ExitCode> {
         let scratch =
             self.demo.then(|| tempfile::TempDir::with_prefix("tickwell-demo-")).transpose();
         let scratch = scratch.context("cannot make the demo's data directory")?;
+        let demo_dir = scratch.as_ref().map(|folder| folder.path());
         allow_all_open_files();
         let runtime = tokio::runtime::Runtime::new()?;
-        runtime.block_on(self.serve(scratch.as_ref().map(|folder| folder.path())))
+        let loaded = self.load(demo_dir)?;
+        let stderr = log::start(&loaded.settings.log)?;
+        let outputs = Outputs { stdout: Queue::start(io::stdout())?, stderr };
+        log_notes(&loaded);
+        let outcome = runtime.block_on(self.serve(loaded.settings, demo_dir, &outputs));
+        // After a failure, a task may be waiting for the part that died.
+        runtime.shutdown_background();
+        if let Err(why) = &outcome {
+            error!("{}", printable(&format!("{why:#}")));
+        }
+        outputs.stdout.drain();
+        outputs.stderr.drain();
+        Ok(if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
     fn load(&self, demo_dir: Option<&Path>) -> Result<Loaded> {
@@ -48,22 +66,28 @@ impl Serve {
         Ok(loaded)
     }
 
-    async fn serve(&self, demo_dir: Option<&Path>) -> Result<()> {
+    async fn serve(
+        &self,
+        settings: Settings,
+        demo_dir: Option<&Path>,
+        outputs: &Outputs,
+    ) -> Result<()> {
         // Before the start, so that a signal during a long recovery still ends in a clean exit.
         let mut hangup = signal(SignalKind::hangup())?;
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
-        let loaded = self.load(demo_dir)?;
-        start_log(&loaded.settings.log);
-        log_notes(&loaded);
-        let server = Server::start(loaded.settings, Default::default()).await?;
-        announce(&server);
+        let server = Server::start(settings, Default::default()).await?;
+        // Whoever sees the ready line can then read what the start had to say. The listeners run
+        // on other threads meanwhile.
+        outputs.stderr.drain();
+        outputs.stdout.push(ready_line(&server).as_bytes());
         let demo = server.nats_address().filter(|_| self.demo).map(|nats| {
-            let running = demo::run(nats, server.http_address());
+            let running = demo::run(nats, server.http_address(), outputs.stdout.clone());
             tokio::spawn(async { running.await.map_err(|why| error!("the demo ended: {why:#}")) })
         });
         loop {
             tokio::select! {
+                failure = server.failed() => return Err(failure.into()),
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
                 _ = hangup.recv() => match self.reload(&server, demo_dir) {
@@ -92,35 +116,16 @@ fn allow_all_open_files() {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
-/// The libraries' own lines are left out: they repeat the broker's, and may quote a secret.
-fn targets(level: Level) -> Targets {
-    Targets::new().with_default(level).with_targets(
-        ["async_nats", "rustls", "tungstenite"].map(|library| (library, LevelFilter::OFF)),
-    )
-}
-
-fn start_log(log: &Log) {
-    // A log that cannot be written must not stop the broker.
-    let lines = fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
-    let colour = io::stderr().is_terminal() && console::colors_enabled_stderr();
-    let lines = match log.json {
-        true => lines.json().flatten_event(true).boxed(),
-        false => lines.with_ansi(colour).boxed(),
-    };
-    tracing_subscriber::registry().with(targets(log.level)).with(lines).init();
-}
-
 fn log_notes(loaded: &Loaded) {
     loaded.notes.iter().for_each(|note| warn!("{}", printable(note)));
 }
 
-fn announce(server: &Server) {
+fn ready_line(server: &Server) -> String {
     let listeners = [
         ("nats", server.nats_address()),
         ("amqp", server.amqp_address()),
         ("http", server.http_address()),
     ];
     let open = listeners.iter().filter_map(|(name, at)| Some(format!(" {name}={}", (*at)?)));
-    // Nobody need be reading.
-    let _ = text::line(format_args!("tickwell ready{}", open.collect::<String>()));
+    format!("tickwell ready{}\n", open.collect::<String>())
 }

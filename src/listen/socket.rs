@@ -11,8 +11,10 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::descriptors::{self, Room};
 use super::tls::Tls;
 use crate::broker::{Broker, Seat};
+use crate::vitals::Vitals;
 
 /// A vanished peer is noticed by TCP keep-alive within about a minute. A slow one answers those
 /// probes from its kernel, and so stays.
@@ -32,6 +34,7 @@ pub struct Context {
     /// Cancelled at shutdown, which ends every task from [`Self::spawn`].
     pub stop: CancellationToken,
     pub tasks: TaskTracker,
+    pub vitals: Vitals,
     /// Turns at subscribing.
     pub joining: Arc<Semaphore>,
 }
@@ -39,7 +42,7 @@ pub struct Context {
 pub struct Accepted {
     pub stream: TcpStream,
     pub address: SocketAddr,
-    /// To be held while the connection lives. `None` past `max_connections`: refuse and close.
+    /// To be held while the connection lives. `None` if there is no room: refuse and close.
     pub seat: Option<Seat>,
 }
 
@@ -53,9 +56,9 @@ pub async fn bind(address: &str) -> std::io::Result<TcpListener> {
 }
 
 impl Context {
-    pub fn new(broker: Arc<Broker>, tls: Arc<Tls>) -> Self {
+    pub fn new(broker: Arc<Broker>, tls: Arc<Tls>, vitals: Vitals) -> Self {
         let joining = Arc::new(Semaphore::new(JOINING_AT_ONCE));
-        Self { broker, tls, stop: Default::default(), tasks: Default::default(), joining }
+        Self { broker, tls, stop: Default::default(), tasks: Default::default(), vitals, joining }
     }
 
     /// Runs `task` until it ends or the broker stops.
@@ -63,20 +66,50 @@ impl Context {
         self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(task));
     }
 
-    /// The next connection, counted against `max_connections`.
-    pub async fn accept(&self, listener: &TcpListener) -> Accepted {
-        let (stream, address) = self.accept_socket(listener).await;
-        Accepted { stream, address, seat: self.broker.take_seat() }
+    /// As [`Self::spawn`], for a task whose death stops the node. `part` is such as "the tick".
+    pub fn spawn_vital(&self, part: &'static str, task: impl Future<Output = ()> + Send + 'static) {
+        self.spawn(self.vitals.clone().watch(part, task));
     }
 
-    /// The next socket. Errors are waited out, as descriptors come back when others close.
-    pub async fn accept_socket(&self, listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    /// Closes the listeners and the connections, and ends the tasks.
+    pub fn stop_tasks(&self) {
+        self.broker.close_connections();
+        self.stop.cancel();
+        self.tasks.close();
+    }
+
+    /// The next connection, counted against `max_connections`.
+    pub async fn accept(&self, listener: &TcpListener) -> Accepted {
+        let (stream, address, room) = self.accept_with_room(listener, Room::Refusal).await;
+        if room == Room::Client {
+            return Accepted { stream, address, seat: self.broker.take_seat() };
+        }
+        self.count_refusal(address);
+        Accepted { stream, address, seat: None }
+    }
+
+    /// The next connection of the HTTP listener, which takes no seat.
+    pub async fn accept_http(&self, listener: &TcpListener) -> (TcpStream, SocketAddr) {
+        let (stream, address, _) = self.accept_with_room(listener, Room::Http).await;
+        (stream, address)
+    }
+
+    /// The next socket that has the `least` room; others are closed. Errors are waited out.
+    async fn accept_with_room(
+        &self,
+        listener: &TcpListener,
+        least: Room,
+    ) -> (TcpStream, SocketAddr, Room) {
         loop {
             match listener.accept().await {
                 Ok((stream, address)) => {
-                    // A socket that refuses these has closed already, which its first read finds.
-                    _ = tune(&stream);
-                    return (stream, address);
+                    let room = descriptors::room_for(&stream, self.broker.vpns().count());
+                    if room >= least {
+                        // A socket that refuses these has closed, which its first read finds.
+                        _ = tune(&stream);
+                        return (stream, address, room);
+                    }
+                    self.count_refusal(address);
                 }
                 Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
@@ -87,6 +120,11 @@ impl Context {
                 }
             }
         }
+    }
+
+    fn count_refusal(&self, address: SocketAddr) {
+        let error = "Too many open files: the rest are kept for the stores";
+        self.broker.monitor().limit("open_files", || json!({"address": address, "error": error}));
     }
 
     /// Gives `login` the time that a connection has to log in.

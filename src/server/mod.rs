@@ -2,6 +2,8 @@
 
 mod caches;
 mod saved;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -21,11 +23,12 @@ use crate::listen::{amqp, http, nats};
 use crate::settings::{DEFAULT_VPN, Settings};
 use crate::store::data_dir;
 use crate::store::spill::{Folder, SpillStore};
+use crate::vitals::Vitals;
 use crate::{bus, clock, config};
 
 type Plugins = BTreeMap<String, Arc<dyn Plugin>>;
 
-/// Why a server did not start, or did not save its state.
+/// Why a server did not start, stopped by itself, or did not save its state.
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
 pub struct Error(anyhow::Error);
@@ -47,6 +50,9 @@ impl Builder {
     /// Starts the server on the current Tokio runtime, and returns once every listener accepts.
     pub async fn start(self) -> Result<Server, Error> {
         let settings = config::from_toml(&self.toml).map_err(|error| Error(error.into()))?;
+        for doubt in config::doubts::about(&settings) {
+            tracing::warn!("{doubt}");
+        }
         Server::start(settings, self.plugins).await.map_err(Error)
     }
 }
@@ -63,6 +69,7 @@ pub struct Server {
 struct Node {
     broker: Arc<Broker>,
     saved: Vec<SavedImages>,
+    vitals: Vitals,
     _lock: data_dir::Guard,
 }
 
@@ -85,7 +92,7 @@ impl Server {
         tls.set(settings.tls.as_ref().map(Tls::load).transpose()?);
         let for_node = settings.clone();
         let node = Arc::new(spawn_blocking(move || Node::open(&for_node, &plugins)).await??);
-        let context = Context::new(node.broker.clone(), tls);
+        let context = Context::new(node.broker.clone(), tls, node.vitals.clone());
         let mut server = Self { context, addresses: [None; 3], node, started_with: settings };
         server.start_tasks().await?;
         Ok(server)
@@ -106,15 +113,22 @@ impl Server {
         }
         let [nats, amqp, http] = listeners;
         if let Some(listener) = http {
-            context.spawn(http::serve(listener, context.clone(), settings.listen.clone()));
+            let serving = http::serve(listener, context.clone(), settings.listen.clone());
+            context.spawn_vital("the HTTP listener", serving);
         }
-        nats.into_iter().for_each(|listener| context.spawn(nats::serve(listener, context.clone())));
-        amqp.into_iter().for_each(|listener| context.spawn(amqp::serve(listener, context.clone())));
+        if let Some(listener) = nats {
+            context.spawn_vital("the NATS listener", nats::serve(listener, context.clone()));
+        }
+        if let Some(listener) = amqp {
+            context.spawn_vital("the AMQP listener", amqp::serve(listener, context.clone()));
+        }
         let broker = context.broker.clone();
-        context.spawn(async move { broker.keep_up().await });
+        context.spawn_vital("the tick", async move { broker.keep_up().await });
         if !settings.save_interval.is_zero() {
-            context.spawn(self.node.clone().save_every(settings.save_interval));
+            let saving = self.node.clone().save_every(settings.save_interval);
+            context.spawn_vital("the saving of images", saving);
         }
+        context.spawn(stop_at_failure(context.clone()));
         Ok(())
     }
 
@@ -153,10 +167,25 @@ impl Server {
         Ok(())
     }
 
-    /// Closes every connection, saves the images and syncs the journal.
+    /// Returns only if a thread or task that the server cannot do without has panicked.
+    ///
+    /// The server then closes its listeners and connections by itself, whether or not this is
+    /// awaited. What is on disk is as after a crash, and a new server can start from it once
+    /// [`Server::shutdown`] has returned.
+    pub async fn failed(&self) -> Error {
+        Error(self.context.vitals.failed().await.clone().into())
+    }
+
+    /// Closes every connection, saves the images and syncs the journal. A server that has
+    /// [failed](Server::failed) saves nothing, since it may be half changed, and returns the cause.
     pub async fn shutdown(self) -> Result<(), Error> {
-        self.stop_tasks();
+        self.context.stop_tasks();
         self.context.tasks.wait().await;
+        let check = || match self.context.vitals.failure() {
+            Some(failure) => Err(Error(failure.clone().into())),
+            None => Ok(()),
+        };
+        check()?;
         let node = self.node.clone();
         let closed = spawn_blocking(move || {
             let saved = node.save();
@@ -166,20 +195,22 @@ impl Server {
             }
             saved
         });
-        closed.await.unwrap_or_else(|error| Err(error.into())).map_err(Error)
-    }
-
-    fn stop_tasks(&self) {
-        self.context.broker.close_connections();
-        self.context.stop.cancel();
-        self.context.tasks.close();
+        closed.await.unwrap_or_else(|error| Err(error.into())).map_err(Error)?;
+        // The journal may have died while it closed.
+        check()
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.stop_tasks();
+        self.context.stop_tasks();
     }
+}
+
+/// Clients that lose their connection know to distrust their pictures, and go to another node.
+async fn stop_at_failure(context: Context) {
+    context.vitals.failed().await;
+    context.stop_tasks();
 }
 
 async fn bind(name: &str, address: Option<&str>) -> anyhow::Result<Option<TcpListener>> {
@@ -211,10 +242,12 @@ impl Node {
         }
         let (spiller, store) =
             (resources.spiller.clone(), SpillStore::new(Box::new(files), resources.disk.clone()));
-        std::thread::Builder::new().name("spill".into()).spawn(move || spiller.run(store))?;
+        let vitals = Vitals::default();
+        vitals.spawn_thread("spill", move || spiller.run(store))?;
         Ok(Self {
             broker: Arc::new(Broker::new(resources, vpns, &settings.users)),
             saved,
+            vitals,
             _lock: lock,
         })
     }
@@ -229,10 +262,13 @@ impl Node {
         loop {
             tokio::time::sleep(interval).await;
             let node = self.clone();
-            if let Ok(Err(error)) = spawn_blocking(move || node.save()).await {
-                self.broker
-                    .monitor()
-                    .raise("disk", || serde_json::json!({"error": format!("{error:#}")}));
+            match spawn_blocking(move || node.save()).await {
+                Ok(Err(error)) => {
+                    let detail = || serde_json::json!({"error": format!("{error:#}")});
+                    self.broker.monitor().raise("disk", detail);
+                }
+                Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+                Ok(Ok(())) | Err(_) => {}
             }
         }
     }

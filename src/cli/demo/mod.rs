@@ -4,6 +4,7 @@ mod instrument;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use tracing::info;
 
 use super::client::Connection;
 use super::{subscribe, text};
+use crate::log::Queue;
 use crate::settings::{Cache, DEFAULT_VPN, Settings};
 use crate::subject;
 use instrument::{Instrument, Topic};
@@ -95,7 +97,7 @@ fn guide(url: &str, http: Option<SocketAddr>) -> String {
 }
 
 /// Runs until it is dropped, or fails.
-pub async fn run(nats: SocketAddr, http: Option<SocketAddr>) -> Result<()> {
+pub async fn run(nats: SocketAddr, http: Option<SocketAddr>, stdout: Arc<Queue>) -> Result<()> {
     let url = format!("nats://{}", reachable(nats));
     let connection = Connection::local(url.clone());
     let (client, _) = connection.open("demo feed").await?;
@@ -104,7 +106,7 @@ pub async fn run(nats: SocketAddr, http: Option<SocketAddr>) -> Result<()> {
     subscribe::event(&messages.next().await.context("the subscription ended")?)?;
     let published = AtomicU64::new(0);
     let feed = Feed { client, published: &published };
-    text::line(guide(&url, http))?;
+    stdout.push(format!("{}\n", guide(&url, http)).as_bytes());
     tokio::select! {
         result = feed.run() => result,
         result = slow_screen(&screen, messages, &published) => result,

@@ -37,7 +37,7 @@ pub async fn serve(socket: TcpListener, context: Context) {
     let exchanges = context.broker.vpns().map(|vpn| (vpn.name.clone(), Exchange::new(vpn.clone())));
     let listener =
         Arc::new(Listener { exchanges: exchanges.collect(), context, passes: Arc::default() });
-    listener.context.spawn(keep_up(listener.clone()));
+    listener.context.spawn_vital("the AMQP tick", keep_up(listener.clone()));
     loop {
         let accepted = listener.context.accept(&socket).await;
         listener.context.spawn(serve_socket(accepted, listener.clone()));

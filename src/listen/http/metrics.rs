@@ -71,6 +71,8 @@ fn add_node(registry: &mut Registry, stats: &Stats) {
     ] {
         gauge(registry, name, help, value);
     }
+    let lost = ConstCounter::new(crate::log::lines_lost());
+    registry.register("log_lines_lost", "Log lines that the output did not take", lost);
     if let Some(limit) = stats.max_disk {
         gauge(registry, "disk_limit_bytes", "The setting max_disk", limit);
     }

@@ -50,7 +50,7 @@ pub async fn serve(listener: TcpListener, context: Context, listen: Listen) {
     let routes = routes(Arc::new(Site { context: context.clone(), hosts, reports }));
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
-        let (stream, peer) = context.accept_socket(&listener).await;
+        let (stream, peer) = context.accept_http(&listener).await;
         let Ok(place) = places.clone().try_acquire_owned() else {
             context.broker.monitor().limit("http_connections", || json!({}));
             continue;

@@ -129,8 +129,11 @@ fn running_out_of_file_descriptors_is_survived() {
     let mut durable = broker.client();
     durable.subscribe("$SUB.durable=d.orders");
     durable.messages_until_event("start");
-    set_limit(&broker, Resource::Nofile, 64);
-    let crowd: Vec<_> = (0..100).map(|_| TcpStream::connect(broker.nats()).unwrap()).collect();
+    // Fewer than are open already, as when an embedding program has used them all.
+    let limit = rustix::process::getrlimit(Resource::Nofile);
+    let pid = Pid::from_raw(broker.pid() as i32);
+    prlimit(pid, Resource::Nofile, Rlimit { current: Some(3), ..limit }).unwrap();
+    let _waiting = TcpStream::connect(broker.nats()).unwrap();
     broker.wait_for_log("Too many open files");
 
     bystander.carries_on();
@@ -138,7 +141,7 @@ fn running_out_of_file_descriptors_is_survived() {
         bystander.0.request_with("orders", PERSISTENT, "refused").json()["error"]["code"],
         "disk-error"
     );
-    drop(crowd);
+    prlimit(pid, Resource::Nofile, limit).unwrap();
     wait_until("new connections", || is_served(&broker));
     wait_until("the journal", || {
         bystander.0.request_with("orders", PERSISTENT, "stored").json()["ok"] == true

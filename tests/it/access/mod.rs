@@ -5,6 +5,7 @@ mod login;
 mod operators;
 mod reload;
 mod rights;
+mod surroundings;
 mod tls;
 mod voice;
 

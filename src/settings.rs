@@ -42,7 +42,7 @@ impl Default for Settings {
             save_interval: Duration::from_secs(60),
             listen: Listen::default(),
             limits: Limits::default(),
-            buffer_sizes: [256, 576, 1280, 4 * KIB, 16 * KIB],
+            buffer_sizes: [256, 640, 1024, 4 * KIB, 16 * KIB],
             log: Log::default(),
             tls: None,
             users: BTreeMap::new(),
@@ -225,6 +225,10 @@ pub struct Cache {
     pub check_sequence: bool,
     /// Zero is off.
     pub stale_after: Duration,
+    /// The places to which a book's prices are rounded.
+    pub price_decimals: u8,
+    /// How long a book may be crossed before it is suspect. Zero is off.
+    pub crossed_after: Duration,
     pub stop_on_lost_message: bool,
     pub max_subjects: u64,
     /// Bytes of images, books and their index.
@@ -246,6 +250,8 @@ impl Default for Cache {
             merge_sec_status: true,
             check_sequence: true,
             stale_after: Duration::ZERO,
+            price_decimals: 8,
+            crossed_after: Duration::ZERO,
             stop_on_lost_message: true,
             max_subjects: 2_000_000,
             max_memory: 2 * GIB,

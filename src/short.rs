@@ -93,6 +93,11 @@ impl Block {
     }
 
     #[inline(always)]
+    pub fn splat(byte: u8) -> Self {
+        Self(i8x16::splat(byte as i8))
+    }
+
+    #[inline(always)]
     pub fn same_as(self, other: Self) -> u32 {
         self.0.simd_eq(other.0).to_bitmask()
     }
@@ -107,6 +112,14 @@ impl Block {
     #[inline(always)]
     pub fn below(self, limit: u8) -> u32 {
         self.0.simd_lt(i8x16::splat(limit as i8)).to_bitmask()
+    }
+
+    /// `self.below(limit) | self.any_of(bytes)`.
+    #[inline(always)]
+    pub fn below_or_any_of<const N: usize>(self, limit: u8, bytes: &[u8; N]) -> u32 {
+        let below = self.0.simd_lt(i8x16::splat(limit as i8));
+        let is = |&byte: &u8| self.0.simd_eq(i8x16::splat(byte as i8));
+        bytes.iter().map(is).fold(below, |found, more| found | more).to_bitmask()
     }
 
     #[inline(always)]
@@ -147,6 +160,7 @@ mod tests {
             let is_below = byte < b' ' || !byte.is_ascii();
             let expected = [byte.is_ascii_digit(), is_below, b".,".contains(&byte)];
             assert_eq!(found, expected.map(|is| u32::from(is) << 5), "{byte}");
+            assert_eq!(block.below_or_any_of(b' ', b".,"), found[1] | found[2]);
         }
     }
 }

@@ -1,115 +1,24 @@
 //! Carrying out a plug-in's decision.
 
-use std::ops::Range;
-
-use super::image::{Image, Layout, Order, Reason};
+use super::content::Content;
+use super::image::{HeldBook, Image};
+use super::marks::Reason;
+use super::outcome::{Effect, Outcome, Problem};
 use super::plugin::{Decision, Decoded, Message};
+use super::sequence::{self, Order};
 use super::{Cache, Locked};
 use crate::clock::Millis;
-use crate::market::book::{Book, BookError};
-use crate::market::field::Fields;
+use crate::market::book::{Applied, BookError};
+use crate::market::field::{Field, Fields};
 use crate::market::header::{Header, MsgType, Status};
-use crate::market::merge::{self, Merged, merge, merge_owned, overwrite_in_order};
-use crate::market::{DecodeError, Encoding, MAX_PACKED_LEN, known};
-
-/// Top-level fields in one image.
-pub const MAX_FIELDS: usize = 16_384;
+use crate::market::merge::{Rules, merge_into};
+use crate::market::{Encoding, known};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Source {
     /// The connection that published.
     pub publisher: u64,
     pub now: Millis,
-}
-
-/// What a message did to its subject's image.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Effect {
-    /// It is the new image, or the first part of it.
-    Stored,
-    Merged,
-    /// It began an image without looking like one, so subscribers get the image in its place.
-    Begun,
-    Removed,
-    /// It is no update, and left the image as it was.
-    Passed,
-    /// It was not applied, so it must not reach those who keep a picture.
-    Withheld,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Problem {
-    #[error("the payload is unreadable: {0}")]
-    Unreadable(DecodeError),
-    #[error("messages of this type are not cached")]
-    Discarded,
-    #[error("the plug-in refused the message")]
-    Refused,
-    #[error("an update came before any image")]
-    NoImage,
-    #[error("the update is not for this kind of image")]
-    WrongKind,
-    #[error("the update's Payload-Version is not the image's")]
-    PayloadVersion,
-    #[error("a book update repeats the last MdSeqNum")]
-    Repeated,
-    #[error("a part came out of turn")]
-    PartOutOfTurn,
-    #[error("the book cannot be applied: {0}")]
-    Book(BookError),
-    #[error("an entry has a size but no wEntryAction, which makes it a delete")]
-    ImpliedDelete,
-    #[error("the image would have more than {MAX_FIELDS} fields or {MAX_PACKED_LEN} bytes")]
-    MaxFields,
-    #[error("the cache holds max_subjects")]
-    MaxSubjects,
-    #[error("the cache holds max_memory")]
-    MaxMemory,
-}
-
-impl Problem {
-    /// Why an image is suspect after a message was withheld for this.
-    fn reason(self) -> Option<Reason> {
-        match self {
-            Self::Repeated | Self::NoImage => None,
-            Self::PayloadVersion => Some(Reason::PayloadVersion),
-            Self::PartOutOfTurn => Some(Reason::Incomplete),
-            Self::MaxSubjects | Self::MaxMemory => Some(Reason::NoRoom),
-            _ => Some(Reason::NotApplied),
-        }
-    }
-
-    /// The name of the limit that was met, if that is the problem.
-    pub fn limit(self) -> Option<&'static str> {
-        Some(match self {
-            Self::MaxSubjects => "max_subjects",
-            Self::MaxMemory => "max_memory",
-            Self::MaxFields | Self::Unreadable(DecodeError::TooLarge) => "image_fields",
-            Self::Unreadable(DecodeError::TooDeep) => "nesting",
-            Self::Unreadable(DecodeError::TooManyNames | DecodeError::NameTooLong) => "field_names",
-            Self::Book(BookError::TooManyLevels) => "book_levels",
-            Self::Book(BookError::TooManyEntries | BookError::PositionTooFar) => "book_entries",
-            _ => return None,
-        })
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Outcome {
-    pub effect: Effect,
-    /// Where the image is, or was until it was removed.
-    pub slot: Option<usize>,
-    pub suspect_before: Option<Reason>,
-    pub suspect_after: Option<Reason>,
-    pub problem: Option<Problem>,
-    /// The message's number did not move the sequence on.
-    pub repeats: bool,
-}
-
-impl Outcome {
-    pub fn new(effect: Effect, slot: Option<usize>, suspect_before: Option<Reason>) -> Self {
-        Self { effect, slot, suspect_before, suspect_after: None, problem: None, repeats: false }
-    }
 }
 
 impl Locked<'_> {
@@ -123,50 +32,52 @@ impl Locked<'_> {
         source: Source,
         spare: &mut Vec<u8>,
     ) -> Outcome {
-        let before = slot.and_then(|slot| self.shard.images[slot].suspicion());
-        let outcome = Outcome::new(Effect::Withheld, slot, before);
-        let mut work = Work { cache: self.cache, message, spare, outcome };
-        let result = self.carry_out(decision, &mut work);
-        let mut outcome = work.outcome;
-        match result {
-            Ok(effect) => outcome.effect = effect,
-            Err(problem) => outcome.problem = Some(problem),
+        let outcome = Outcome::new(Effect::Withheld, slot, None);
+        let mut work = Work { cache: self.cache, message, source, spare, outcome };
+        if let (Decision::Merge, Ok(update), Some(slot)) = (decision, &message.decoded, slot) {
+            self.change(slot, |image| {
+                work.outcome.suspect_before = image.suspicion();
+                let result = work.update(image, update);
+                work.settle(result);
+                work.finish(image, result);
+            });
+            return work.outcome;
         }
-        let Some(slot) = outcome.slot.filter(|_| outcome.effect != Effect::Removed) else {
-            return outcome;
-        };
-        if let Some(reason) = result.err().and_then(Problem::reason) {
-            self.change(slot, |image| image.suspect(reason));
-        }
-        let image = &mut self.shard.images[slot];
-        if message.decoded.is_ok() || outcome.effect == Effect::Stored {
-            image.updated = source.now;
-        }
-        if !matches!(outcome.effect, Effect::Passed | Effect::Withheld) {
-            image.publisher = source.publisher;
-        }
-        outcome.suspect_after = image.suspicion();
-        outcome
+        self.apply_other(decision, &mut work);
+        work.outcome
     }
 
-    #[inline]
+    /// Everything but an update of an image.
+    #[inline(never)]
+    fn apply_other(&mut self, decision: Decision, work: &mut Work<'_>) {
+        work.outcome.suspect_before = work.outcome.slot.and_then(|s| self.image(s)?.suspicion());
+        let result = self.carry_out(decision, work);
+        work.settle(result);
+        if let Some(slot) = work.outcome.slot.filter(|_| result != Ok(Effect::Removed)) {
+            self.change(slot, |image| work.finish(image, result));
+        }
+    }
+
     fn carry_out(&mut self, decision: Decision, work: &mut Work<'_>) -> Result<Effect, Problem> {
         let message = work.message;
         let unreadable = |otherwise| match message.decoded {
             Err(Some(error)) => Problem::Unreadable(error),
             _ => otherwise,
         };
+        let is_passed_by = decision == Decision::Discard && message.decoded.is_ok();
+        if !matches!(message.version, 1 | 2) && self.cache.reads_fields && !is_passed_by {
+            return Err(Problem::UnknownVersion);
+        }
         match (decision, &message.decoded, work.outcome.slot) {
-            (Decision::Merge, Ok(update), Some(slot)) => {
-                self.change(slot, |image| work.update(image, update))
-            }
-            (Decision::Merge, Ok(update), None) => {
+            (Decision::Merge, Ok(update), _) => {
                 let is_book = update.header.msg_type.is_some_and(MsgType::is_book);
                 if is_book || !self.cache.settings.cache_update_before_initial {
                     return Err(Problem::NoImage);
                 }
                 let mut image = work.new_image(update, None)?;
-                (image.msg_type, image.mark) = (Some(MsgType::INITIAL), Some(Reason::NoInitial));
+                image.msg_type = Some(MsgType::INITIAL);
+                image.marks = Default::default();
+                image.suspect(Reason::NoInitial);
                 work.outcome.slot = Some(self.put(None, image)?);
                 Ok(Effect::Begun)
             }
@@ -174,13 +85,13 @@ impl Locked<'_> {
                 self.change(slot.ok_or(Problem::NoImage)?, |image| work.add_part(image, part))
             }
             (Decision::Store, decoded, slot) => {
+                let old = slot.and_then(|slot| self.image(slot));
                 let image = match decoded {
-                    Ok(decoded) => work.new_image(decoded, slot.and_then(|s| self.image(s)))?,
-                    Err(_) => work.image_holding(message.payload)?,
+                    Ok(decoded) => work.new_image(decoded, old)?,
+                    Err(_) => work.image_of(Content::unread(message.payload, &self.cache.pools)?),
                 };
-                let had_book = slot.and_then(|slot| self.image(slot)).is_some_and(Image::is_book);
                 let speaks_for_itself = match message.type_code() {
-                    Some(MsgType::BOOK_CLEAR) => had_book,
+                    Some(MsgType::BOOK_CLEAR) => old.is_some_and(Image::is_book),
                     msg_type => decoded.is_err() || msg_type.is_some_and(MsgType::is_image),
                 };
                 work.outcome.slot = Some(self.put(slot, image)?);
@@ -200,6 +111,15 @@ impl Locked<'_> {
                 work.outcome.problem = Some(unreadable(Problem::Discarded));
                 Ok(Effect::Withheld)
             }
+            (Decision::DiscardAndMarkSuspect, Ok(other), slot) if message.msg_type().is_none() => {
+                if let Some(slot) = slot {
+                    self.change(slot, |image| {
+                        image.suspect(Reason::NotApplied);
+                        work.pass(image, &other.header);
+                    });
+                }
+                Err(Problem::NoType)
+            }
             (Decision::Merge | Decision::DiscardAndMarkSuspect, ..) => {
                 Err(unreadable(Problem::Refused))
             }
@@ -211,70 +131,117 @@ impl Locked<'_> {
 struct Work<'a> {
     cache: &'a Cache,
     message: &'a Message<'a>,
+    source: Source,
     spare: &'a mut Vec<u8>,
     outcome: Outcome,
 }
 
-/// The fields of a book message that are not its levels.
-pub(super) fn without_levels(fields: Fields<'_>, out: &mut Vec<u8>) {
+/// Appends the fields of a book message that are not its levels.
+pub(super) fn without_levels<'a>(fields: impl Iterator<Item = Field<'a>>, out: &mut Vec<u8>) {
     let kept = fields.filter(|field| !known::BOOK_CONTENT.contains(&field.key.id));
     kept.for_each(|field| out.extend_from_slice(field.packed));
 }
 
 impl Work<'_> {
-    fn image_holding(&self, content: &[u8]) -> Result<Image, Problem> {
-        let content = self.cache.pools.filled(content)?;
-        Ok(Image::new(self.message.subject, content, self.message.version))
+    #[inline(always)]
+    fn settle(&mut self, result: Result<Effect, Problem>) {
+        match result {
+            Ok(effect) => self.outcome.effect = effect,
+            Err(problem) => self.outcome.problem = Some(problem),
+        }
+    }
+
+    /// Notes the message in the image that is left after it.
+    #[inline(always)]
+    fn finish(&mut self, image: &mut Image, result: Result<Effect, Problem>) {
+        if let Some(reason) = result.err().and_then(Problem::reason) {
+            image.suspect(reason);
+        }
+        if self.message.decoded.is_ok() || self.outcome.effect == Effect::Stored {
+            image.updated = self.source.now;
+        }
+        if !matches!(self.outcome.effect, Effect::Passed | Effect::Withheld) {
+            image.publisher = self.source.publisher;
+        }
+        self.outcome.suspect_after = image.suspicion();
+    }
+
+    fn image_of(&self, content: Content) -> Image {
+        Image::new(self.message.subject, content, self.message.version)
     }
 
     fn new_image(&mut self, decoded: &Decoded<'_>, old: Option<&Image>) -> Result<Image, Problem> {
         let Decoded { encoding, fields, header } = decoded;
-        let (count, has_duplicates) = merge::count(fields.clone());
-        if count > MAX_FIELDS {
-            return Err(Problem::MaxFields);
-        }
-        let mut image = if header.msg_type == Some(MsgType::BOOK_CLEAR) {
+        let is_clear = header.msg_type == Some(MsgType::BOOK_CLEAR);
+        let mut image = if is_clear {
             self.cleared_book(fields.clone(), old)?
         } else {
-            let mut image = self.image_holding(fields.as_bytes())?;
-            (image.msg_type, image.layout) = (header.msg_type, Layout::fresh(has_duplicates));
-            if header.msg_type.is_some_and(MsgType::is_book) {
-                (image.book, image.levels_as_published) = (Some(Box::default()), true);
-                self.apply_levels(&mut image, decoded, true);
-            }
-            image
+            self.image_of(Content::of_fields(fields.as_bytes(), &self.cache.pools)?)
         };
-        (image.encoding, image.seq, image.sender) = (Some(*encoding), header.seq, header.sender);
+        image.msg_type = if is_clear { Some(MsgType::BOOK_INITIAL) } else { header.msg_type };
+        image.encoding = Some(*encoding);
+        image.set_seq(header.seq);
+        image.sender = header.sender;
+        if let Some(old) = old {
+            image.name_allowance = old.name_allowance;
+            if self.is_older(header, old) {
+                image.suspect(Reason::OlderImage);
+            }
+        }
+        if header.msg_type.is_some_and(MsgType::is_book) {
+            let mut held = HeldBook::new(&self.cache.settings, !is_clear);
+            held.crossed_since = old.and_then(|old| old.book.as_ref()?.crossed_since);
+            image.book = Some(held);
+            let levels = if is_clear { Fields::default() } else { fields.clone() };
+            // Readers that follow OpenMAMDA would skip those entries as they were published.
+            if self.apply_levels(&mut image, levels, decoded, true).numeric_id {
+                self.set_levels_apart(&mut image)?;
+            }
+        }
         note_status_and_part(&mut image, header);
         Ok(image)
     }
 
-    /// An empty book that keeps the old one's other fields, such as its symbol.
-    fn cleared_book(&self, fields: Fields<'_>, old: Option<&Image>) -> Result<Image, Problem> {
-        let (mut kept, mut new) = (Vec::new(), Vec::new());
-        let old = old.filter(|old| old.is_book()).map_or(&[][..], |old| old.content.bytes());
-        without_levels(Fields::new(old), &mut new);
-        let lasting = Fields::new(&new).filter(|field| field.key.id != known::MSG_STATUS);
-        lasting.for_each(|field| kept.extend_from_slice(field.packed));
-        new.clear();
-        without_levels(fields, &mut new);
-        merge_owned(&mut kept, Fields::new(&new), false);
-        let mut image = self.image_holding(&kept)?;
-        (image.msg_type, image.book) = (Some(MsgType::BOOK_INITIAL), Some(Box::default()));
-        Ok(image)
+    /// Whether an image was made before a message that `old` already holds.
+    fn is_older(&self, header: &Header, old: &Image) -> bool {
+        let is_recap = matches!(
+            header.msg_type,
+            Some(MsgType::RECAP | MsgType::SNAPSHOT | MsgType::BOOK_RECAP | MsgType::BOOK_SNAPSHOT)
+        );
+        let (Some(last @ 1..), Some(seq @ 1..)) = (old.seq(), header.seq) else { return false };
+        is_recap
+            && sequence::distance(last, seq) < 0
+            && header.sender == old.sender
+            && self.cache.settings.check_sequence
+            && !old.marks.allow_renumbering()
+    }
+
+    /// The fields of an empty book, which keeps the old one's others, such as its symbol.
+    fn cleared_book(&mut self, fields: Fields<'_>, old: Option<&Image>) -> Result<Image, Problem> {
+        let mut kept = Vec::new();
+        if let Some(old) = old.filter(|old| old.is_book()) {
+            without_levels(
+                old.fields().filter(|field| field.key.id != known::MSG_STATUS),
+                &mut kept,
+            );
+        }
+        self.spare.clear();
+        without_levels(fields, self.spare);
+        merge_into(&mut kept, Fields::new(self.spare), false, self.message.dictionary);
+        Ok(self.image_of(Content::of_fields(&kept, &self.cache.pools)?))
     }
 
     fn add_part(&mut self, image: &mut Image, part: &Decoded<'_>) -> Result<Effect, Problem> {
         if image.awaited_part != part.header.part || image.msg_type != part.header.msg_type {
             return Err(Problem::PartOutOfTurn);
         }
-        self.merge_content(image, part, true)?;
-        image.seq = part.header.seq.or(image.seq);
         note_status_and_part(image, &part.header);
+        self.merge_content(image, part, true)?;
+        image.set_seq(part.header.seq.or(image.seq()));
         Ok(Effect::Merged)
     }
 
-    #[inline]
+    #[inline(always)]
     fn update(&mut self, image: &mut Image, update: &Decoded<'_>) -> Result<Effect, Problem> {
         let header = &update.header;
         let is_book_update = header.msg_type.is_some_and(MsgType::is_book);
@@ -284,19 +251,22 @@ impl Work<'_> {
         if image.encoding.is_none() || (is_book_update && !image.is_book()) {
             return Err(Problem::WrongKind);
         }
-        let continues = header.part > 1 && header.part == image.awaited_part;
         let order = self.check_order(image, header);
-        if order == Order::Repeat && is_book_update && !continues {
-            return Err(Problem::Repeated);
+        if (is_book_update || header.msg_type == Some(MsgType::TRADE)) && order != Order::Unnumbered
+        {
+            self.check_repeat(image, header, order)?;
         }
-        if !continues && (header.part > 1 || image.awaited_part != 0) {
+        if header.part != image.awaited_part.max(1) {
             image.suspect(Reason::Incomplete);
         }
-        if order == Order::Next && image.mark.is_some_and(Reason::is_doubt) {
-            image.mark = None;
+        if order == Order::Next && image.marks.first().is_some() {
+            image.marks.followed_on();
         }
         self.outcome.repeats = matches!(order, Order::Repeat | Order::Unnumbered);
-        advance(image, header, order);
+        // A 0 that is not the wrap's is no number, and leaves the last one standing.
+        if order == Order::Next || header.seq.is_some_and(|seq| seq != 0) {
+            image.set_seq(header.seq);
+        }
         if header.sender != 0 {
             image.sender = header.sender;
         }
@@ -307,22 +277,43 @@ impl Work<'_> {
         Ok(Effect::Merged)
     }
 
+    /// A trade or a book update must not count twice.
+    #[inline(always)]
+    fn check_repeat(
+        &self,
+        image: &mut Image,
+        header: &Header,
+        order: Order,
+    ) -> Result<(), Problem> {
+        let digest = sequence::digest(&self.cache.hasher, self.message.payload);
+        if order == Order::Repeat && header.part == 1 {
+            if digest == image.digest {
+                return Err(Problem::Duplicate);
+            }
+            if header.msg_type != Some(MsgType::TRADE) {
+                return Err(Problem::Repeated);
+            }
+        }
+        image.digest = digest;
+        Ok(())
+    }
+
     /// A message that is not cached still has its place in the sequence.
     fn pass(&self, image: &mut Image, header: &Header) {
         if self.check_order(image, header) == Order::Next {
-            image.seq = header.seq;
+            image.set_seq(header.seq);
         }
         if header.status.is_some_and(Status::is_stale) {
             image.suspect(Reason::StaleStatus);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_order(&self, image: &mut Image, header: &Header) -> Order {
         if header.sender != image.sender && header.sender != 0 && image.sender != 0 {
             image.suspect(Reason::SenderChanged);
         }
-        match image.order_of(header) {
+        match Order::of(header, image.seq()) {
             Order::Repeat | Order::Gap if !self.cache.settings.check_sequence => Order::Unnumbered,
             Order::Gap => {
                 image.suspect(Reason::Gap);
@@ -332,112 +323,126 @@ impl Work<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn merge_content(
         &mut self,
         image: &mut Image,
         decoded: &Decoded<'_>,
         is_image: bool,
     ) -> Result<(), Problem> {
-        if !image.is_book() {
-            return self.merge_fields(image, decoded.fields.clone());
-        }
-        // The update that took a book past `max_memory` cannot be undone, so it is the last.
-        if image.mark == Some(Reason::NoRoom) {
+        let recursive = self.cache.settings.merge_submessages;
+        let Some(held) = &image.book else {
+            return self.merge_fields(image, decoded, Rules { skipped: 0..0, recursive });
+        };
+        if held.is_frozen {
             return Err(Problem::MaxMemory);
         }
-        if image.levels_as_published {
-            self.spare.clear();
-            without_levels(Fields::new(image.content.bytes()), self.spare);
-            self.cache.pools.refill(&mut image.content, self.spare)?;
-            image.levels_as_published = false;
-            image.layout = Layout::fresh(image.layout == Layout::Unordered);
+        if held.levels_as_published {
+            self.set_levels_apart(image)?;
         }
-        self.merge_fields(image, decoded.fields.clone())?;
+        self.merge_fields(image, decoded, Rules { skipped: known::BOOK_CONTENT, recursive })?;
         if decoded.header.msg_type.is_some_and(MsgType::is_book) {
             let before = image.footprint();
-            self.apply_levels(image, decoded, is_image);
+            self.apply_levels(image, decoded.fields.clone(), decoded, is_image);
             let growth = image.footprint().saturating_sub(before);
             if growth > 0 && !self.cache.has_room_for(growth) {
-                (image.mark, self.outcome.problem) =
-                    (Some(Reason::NoRoom), Some(Problem::MaxMemory));
+                image.book.iter_mut().for_each(|held| held.is_frozen = true);
+                image.suspect(Reason::NoRoom);
+                self.outcome.problem = Some(Problem::MaxMemory);
             }
         }
         Ok(())
     }
 
-    #[inline]
-    fn merge_fields(&mut self, image: &mut Image, delta: Fields<'_>) -> Result<(), Problem> {
-        let skipped = if image.is_book() { known::BOOK_CONTENT } else { 0..0 };
-        let from = match image.layout {
-            Layout::OrderedFrom(from) if !self.cache.settings.merge_submessages => from.into(),
-            _ => return self.merge_any(image, delta, skipped),
-        };
-        let (buffer, len) = image.content.parts_mut();
-        for from in [from, 0] {
-            if let Some(first) =
-                overwrite_in_order(buffer, len, from, delta.clone(), skipped.clone())
-            {
-                if from == 0 {
-                    image.layout = Layout::OrderedFrom(first.try_into().unwrap_or(0));
-                }
-                return Ok(());
-            }
-        }
-        // A new field is rare, and leaves the quick way open. Another order is the feed's habit.
-        let before = Fields::new(image.content.bytes()).count();
-        let merged = self.merge_any(image, delta, skipped);
-        image.layout = Layout::fresh(Fields::new(image.content.bytes()).count() == before);
-        merged
+    /// From now on the levels are served from the book.
+    #[cold]
+    fn set_levels_apart(&mut self, image: &mut Image) -> Result<(), Problem> {
+        self.spare.clear();
+        without_levels(image.content.fields(), self.spare);
+        image.content.replace(self.spare, self.cache)?;
+        image.book.iter_mut().for_each(|held| held.levels_as_published = false);
+        Ok(())
     }
 
-    #[inline(never)]
-    fn merge_any(
+    #[inline(always)]
+    fn merge_fields(
         &mut self,
         image: &mut Image,
-        delta: Fields<'_>,
-        skipped: Range<u16>,
+        delta: &Decoded<'_>,
+        rules: Rules,
     ) -> Result<(), Problem> {
-        let Cache { settings, pools, .. } = self.cache;
-        let recursive = settings.merge_submessages;
-        let merged = merge(image.content.bytes_mut(), delta, skipped, recursive, self.spare);
-        let Merged::Rebuilt { fields } = merged else { return Ok(()) };
-        let (len, capacity) = (self.spare.len(), image.content.capacity());
-        if fields > MAX_FIELDS || len > MAX_PACKED_LEN {
-            return Err(Problem::MaxFields);
+        if image.content.overwrite(delta.fields.clone(), &rules).is_err() {
+            let dictionary = self.message.dictionary;
+            image.content.merge(
+                delta.fields.clone(),
+                &rules,
+                dictionary,
+                self.cache,
+                self.spare,
+            )?;
+            image.content.teach(dictionary, &mut image.name_allowance, self.cache);
         }
-        if len > capacity && !self.cache.has_room_for(pools.capacity_for(len) - capacity) {
-            return Err(Problem::MaxMemory);
-        }
-        pools.refill(&mut image.content, self.spare)
+        Ok(())
     }
 
     /// A book that stops at a bad level stays so, as it does in a subscriber, and is suspect.
-    #[inline]
-    fn apply_levels(&mut self, image: &mut Image, decoded: &Decoded<'_>, is_image: bool) {
-        let book: &mut Book = image.book.get_or_insert_default();
-        match book.apply(decoded.fields.clone(), is_image) {
-            Ok(applied) if applied.implied_delete && decoded.encoding == Encoding::Json => {
-                self.outcome.problem = Some(Problem::ImpliedDelete);
+    #[inline(always)]
+    fn apply_levels(
+        &mut self,
+        image: &mut Image,
+        levels: Fields<'_>,
+        decoded: &Decoded<'_>,
+        is_image: bool,
+    ) -> Applied {
+        let Some(book) = image.book_mut() else { return Applied::default() };
+        let result = book.apply(levels, is_image);
+        if result != Ok(Applied::default()) {
+            self.note_book_faults(image, result, decoded.encoding);
+        }
+        if !self.cache.settings.crossed_after.is_zero() {
+            self.check_crossing(image);
+        }
+        result.unwrap_or_default()
+    }
+
+    #[cold]
+    fn note_book_faults(
+        &mut self,
+        image: &mut Image,
+        result: Result<Applied, BookError>,
+        encoding: Encoding,
+    ) {
+        let (problem, reason) = match result {
+            Err(error) => (Problem::Book(error), Some(Reason::NotApplied)),
+            Ok(applied) if applied.lost_precision => {
+                (Problem::PricePrecision, Some(Reason::PricePrecision))
             }
-            Ok(_) => {}
-            Err(error) => {
-                self.outcome.problem = Some(Problem::Book(error));
-                image.suspect(Reason::NotApplied);
+            Ok(applied) if applied.implied_delete && encoding == Encoding::Json => {
+                (Problem::ImpliedDelete, None)
             }
+            Ok(_) => return,
+        };
+        self.outcome.problem = Some(problem);
+        if let Some(reason) = reason {
+            image.suspect(reason);
+        }
+    }
+
+    #[inline(never)]
+    fn check_crossing(&self, image: &mut Image) {
+        let Some(held) = &mut image.book else { return };
+        if held.book.is_crossed() {
+            held.crossed_since.get_or_insert(self.source.now);
+        } else if held.crossed_since.take().is_some() {
+            image.marks.uncrossed();
+        }
+        if image.is_crossed_too_long(&self.cache.settings, self.source.now) {
+            image.suspect(Reason::Crossed);
         }
     }
 }
 
-/// A 0 that is not the wrap's is no number, and leaves the last one standing.
-#[inline]
-fn advance(image: &mut Image, header: &Header, order: Order) {
-    if order == Order::Next || header.seq.is_some_and(|seq| seq != 0) {
-        image.seq = header.seq;
-    }
-}
-
-#[inline]
+#[inline(always)]
 fn note_status_and_part(image: &mut Image, header: &Header) {
     if header.status.is_some_and(Status::is_stale) {
         image.suspect(Reason::StaleStatus);

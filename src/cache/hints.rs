@@ -2,7 +2,7 @@
 //! from memory while its update is still being read. One may be wrong or absent at any time.
 //!
 //! ```text
-//! hint   tag: 7 bits | slot: 16 bits | cache line where its updates begin: 41 bits
+//! hint   tag: 7 bits | slot: 16 bits | cache line where its fields begin: 41 bits
 //! ```
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -16,8 +16,8 @@ const WAYS: usize = 4;
 const MAX_SETS: usize = 1 << 20;
 const SLOT_SHIFT: u32 = 41;
 const TAG_SHIFT: u32 = SLOT_SHIFT + u16::BITS;
-/// Cache lines that the fields of a usual update span in their image.
-const UPDATED_LINES: usize = 3;
+/// Cache lines of an image's buffer that are fetched: its index and its first fields.
+const FETCHED_LINES: usize = 4;
 
 pub struct Hints {
     words: Box<[AtomicU64]>,
@@ -35,7 +35,7 @@ pub struct Hint(u64);
 impl Hint {
     #[inline]
     fn new(hash: u64, slot: u16, image: &Image) -> Self {
-        let line = (image.updated_address() / LINE) as u64 % (1 << SLOT_SHIFT);
+        let line = (image.content.bytes().as_ptr().addr() / LINE) as u64 % (1 << SLOT_SHIFT);
         Self(hash >> TAG_SHIFT << TAG_SHIFT | u64::from(slot) << SLOT_SHIFT | line)
     }
 
@@ -79,7 +79,7 @@ impl Hints {
         let hint = Hint(hints.fold(0, pick));
         let image = self.first_images[shard].load(Relaxed) + hint.slot() * size_of::<Image>();
         prefetch(image, size_of::<Image>().div_ceil(LINE));
-        prefetch((hint.0 % (1 << SLOT_SHIFT)) as usize * LINE, UPDATED_LINES);
+        prefetch((hint.0 % (1 << SLOT_SHIFT)) as usize * LINE, FETCHED_LINES);
         hint
     }
 

@@ -1,84 +1,37 @@
-//! One subject's image, and the rules of its sequence.
+//! One subject's image, and serving it.
 
 use smallvec::SmallVec;
 
+use super::content::Content;
+use super::marks::{Marks, Reason};
 use super::plugin::Decoded;
-use super::pool::{Buffer, Pools};
-use crate::clock::Millis;
+use crate::clock::{Millis, millis};
 use crate::market::Encoding;
 use crate::market::book::Book;
 use crate::market::dictionary::Dictionary;
 use crate::market::field::Fields;
-use crate::market::header::{Header, MsgType, Stamp, Status};
+use crate::market::header::{MsgType, Stamp, Status};
+use crate::market::table::StoredFields;
+use crate::settings;
 
-/// Why an image is suspect. The numbers are stored in files, so they never change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
-    Gap = 1,
-    SenderChanged = 2,
-    StaleStatus = 3,
-    NotApplied = 4,
-    NoRoom = 5,
-    Incomplete = 6,
-    NoInitial = 7,
-    Silence = 8,
-    PublisherGone = 9,
-    Restart = 10,
-    PayloadVersion = 11,
-    BusLoss = 12,
+/// The spellings that a dictionary learns from one subject, so that one cannot fill its table.
+const NAMES_PER_SUBJECT: u8 = u8::MAX;
+
+/// A book, and what the cache notes about it.
+pub(super) struct HeldBook {
+    pub book: Book,
+    /// The image's fields still hold the levels in the form that they were published in.
+    pub levels_as_published: bool,
+    /// An update took it past `max_memory`. That cannot be undone, so it was the last.
+    pub is_frozen: bool,
+    /// Noted only with `crossed_after`.
+    pub crossed_since: Option<Millis>,
 }
 
-impl Reason {
-    const NAMES: [(Self, &str); 12] = [
-        (Self::Gap, "sequence-gap"),
-        (Self::SenderChanged, "sender-changed"),
-        (Self::StaleStatus, "stale-status"),
-        (Self::NotApplied, "not-applied"),
-        (Self::NoRoom, "cache-full"),
-        (Self::Incomplete, "incomplete"),
-        (Self::NoInitial, "no-initial"),
-        (Self::Silence, "stale-after"),
-        (Self::PublisherGone, "publisher-disconnected"),
-        (Self::Restart, "restart"),
-        (Self::PayloadVersion, "payload-version"),
-        (Self::BusLoss, "bus-loss"),
-    ];
-
-    pub fn name(self) -> &'static str {
-        Self::NAMES[self as usize - 1].1
-    }
-
-    pub(super) fn from_number(number: u8) -> Option<Self> {
-        Self::NAMES.get(usize::from(number).checked_sub(1)?).map(|&(reason, _)| reason)
-    }
-
-    /// Whether nothing is known to be missing, so that the next number in order clears the mark.
-    pub fn is_doubt(self) -> bool {
-        matches!(self, Self::Restart | Self::Silence)
-    }
-}
-
-/// Where a message stands against the last one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Order {
-    Next,
-    Unnumbered,
-    Repeat,
-    Gap,
-}
-
-/// What is known of where updates find their fields.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Layout {
-    /// So far they came in the image's order, and none was ahead of this offset.
-    OrderedFrom(u16),
-    /// They come in another order, or the image has a field twice.
-    Unordered,
-}
-
-impl Layout {
-    pub(super) fn fresh(has_duplicates: bool) -> Self {
-        if has_duplicates { Self::Unordered } else { Self::OrderedFrom(0) }
+impl HeldBook {
+    pub fn new(settings: &settings::Cache, levels_as_published: bool) -> Box<Self> {
+        let book = Book::new(settings.price_decimals);
+        Box::new(Self { book, levels_as_published, is_frozen: false, crossed_since: None })
     }
 }
 
@@ -86,20 +39,23 @@ impl Layout {
 #[repr(align(64))]
 pub struct Image {
     pub(super) subject: SmallVec<[u8; 24]>,
-    /// Packed fields; or, with no `encoding`, a payload that was not read.
-    pub(super) content: Buffer,
+    /// Fields; or, with no `encoding`, a payload that was not read.
+    pub(super) content: Content,
     pub(super) encoding: Option<Encoding>,
-    pub(super) layout: Layout,
-    pub(super) book: Option<Box<Book>>,
-    /// `content` still holds the book's levels in the form that they were published in.
-    pub(super) levels_as_published: bool,
+    pub(super) book: Option<Box<HeldBook>>,
     pub(super) msg_type: Option<MsgType>,
     pub(super) version: u8,
-    pub(super) seq: Option<u64>,
+    /// The last number, if `has_seq`. An `Option` would take eight bytes more.
+    seq: u64,
+    has_seq: bool,
     pub(super) sender: u64,
+    /// Of the last TRADE or BOOK_UPDATE since the image was stored, or zero.
+    pub(super) digest: u64,
     /// The part that must come next, or zero when the last message is whole.
     pub(super) awaited_part: u16,
-    pub(super) mark: Option<Reason>,
+    pub(super) marks: Marks,
+    /// How many more spellings the dictionary may learn from this subject.
+    pub(super) name_allowance: u8,
     /// When the last message came, and from which connection.
     pub updated: Millis,
     pub publisher: u64,
@@ -111,20 +67,21 @@ pub struct Image {
 const _: () = assert!(size_of::<Image>() <= 128);
 
 impl Image {
-    pub(super) fn new(subject: &[u8], content: Buffer, version: u8) -> Self {
+    pub(super) fn new(subject: &[u8], content: Content, version: u8) -> Self {
         Self {
             subject: subject.into(),
             content,
             encoding: None,
-            layout: Layout::Unordered,
             book: None,
-            levels_as_published: false,
             msg_type: None,
             version,
-            seq: None,
+            seq: 0,
+            has_seq: false,
             sender: 0,
+            digest: 0,
             awaited_part: 0,
-            mark: None,
+            marks: Marks::default(),
+            name_allowance: NAMES_PER_SUBJECT,
             updated: 0,
             publisher: 0,
             asked: 0,
@@ -137,35 +94,48 @@ impl Image {
         &self.subject
     }
 
+    /// The first cause that still stands.
     #[inline]
     pub fn suspicion(&self) -> Option<Reason> {
-        self.mark.or((self.awaited_part != 0).then_some(Reason::Incomplete))
+        self.marks.first().or((self.awaited_part != 0).then_some(Reason::Incomplete))
     }
 
-    /// Marks the image suspect. The first reason stands, unless it was only a doubt.
+    /// Adds a cause for which the image is suspect.
     pub fn suspect(&mut self, reason: Reason) {
-        if self.mark.is_none_or(|mark| mark.is_doubt() && !reason.is_doubt()) {
-            self.mark = Some(reason);
-        }
+        self.marks.add(reason);
     }
 
+    #[inline]
     pub fn is_book(&self) -> bool {
         self.book.is_some()
     }
 
     pub fn book(&self) -> Option<&Book> {
-        self.book.as_deref()
+        self.book.as_ref().map(|held| &held.book)
     }
 
     /// Only for recording what a merge changes.
     pub fn book_mut(&mut self) -> Option<&mut Book> {
-        self.book.as_deref_mut()
+        self.book.as_mut().map(|held| &mut held.book)
     }
 
-    /// The packed fields, whose `MdMsgType` and `MdSeqNum` may be old ones. With no
-    /// [`Self::encoding`], the payload that was not read.
-    pub fn content(&self) -> &[u8] {
-        self.content.bytes()
+    /// Whether the book has been crossed for `crossed_after`, and is not marked so yet.
+    pub fn is_crossed_too_long(&self, settings: &settings::Cache, now: Millis) -> bool {
+        let since = self.book.as_ref().and_then(|held| held.crossed_since);
+        since.is_some_and(|since| now >= since + millis(settings.crossed_after))
+            && !self.marks.has(Reason::Crossed)
+    }
+
+    /// The fields, whose `MdMsgType` and `MdSeqNum` may be old ones. A payload that was not read
+    /// has none.
+    #[inline]
+    pub fn fields(&self) -> StoredFields<'_> {
+        if self.encoding.is_some() { self.content.fields() } else { Fields::default().into() }
+    }
+
+    /// The payload, if it was not read as fields.
+    pub fn unread_payload(&self) -> Option<&[u8]> {
+        self.encoding.is_none().then(|| self.content.bytes())
     }
 
     /// Whether the last message was a part that others must follow.
@@ -173,8 +143,15 @@ impl Image {
         self.awaited_part != 0
     }
 
+    #[inline]
     pub fn seq(&self) -> Option<u64> {
-        self.seq
+        self.has_seq.then_some(self.seq)
+    }
+
+    #[inline]
+    pub(super) fn set_seq(&mut self, seq: Option<u64>) {
+        self.has_seq = seq.is_some();
+        self.seq = seq.unwrap_or(0);
     }
 
     pub fn version(&self) -> u8 {
@@ -194,45 +171,13 @@ impl Image {
     /// An estimate of all the memory held, in bytes.
     #[inline]
     pub fn footprint(&self) -> usize {
-        let book = self.book.as_ref().map_or(0, |book| book.footprint());
+        let book = self.book().map_or(0, Book::footprint);
         size_of::<Self>() + self.subject.len() + self.content.capacity() + book
     }
 
-    /// The address from which the next update will probably be merged.
-    #[inline]
-    pub(super) fn updated_address(&self) -> usize {
-        let from = if let Layout::OrderedFrom(from) = self.layout { from.into() } else { 0 };
-        self.content.bytes().as_ptr().addr() + from
-    }
-
-    pub(super) fn release(self, pools: &Pools) {
-        pools.release(self.content);
-    }
-
-    #[inline]
-    pub(super) fn order_of(&self, header: &Header) -> Order {
-        let (Some(last), Some(seq)) = (self.seq, header.seq) else { return Order::Unnumbered };
-        let next = last.wrapping_add(header.count.into());
-        if seq == next || (u32::try_from(last).is_ok() && seq == next & u64::from(u32::MAX)) {
-            Order::Next
-        } else if seq == 0 {
-            Order::Unnumbered
-        } else if seq == last {
-            Order::Repeat
-        } else {
-            Order::Gap
-        }
-    }
-
-    /// Appends the stored fields, with the book if there is one.
-    pub(super) fn write_fields(&self, stamp: Option<Stamp>, packed: &mut Vec<u8>) {
-        match stamp {
-            Some(stamp) => stamp.apply(Fields::new(self.content.bytes()), packed),
-            None => packed.extend_from_slice(self.content.bytes()),
-        }
-        if let Some(book) = self.book.as_ref().filter(|_| !self.levels_as_published) {
-            book.write(packed);
-        }
+    /// The book, unless the fields hold its levels.
+    pub(super) fn book_apart(&self) -> Option<&Book> {
+        self.book.as_ref().filter(|held| !held.levels_as_published).map(|held| &held.book)
     }
 
     /// Appends the image to `out` as a payload. `packed` is scratch space.
@@ -250,12 +195,20 @@ impl Image {
         let stamp = Stamp {
             msg_type: if how.as_recap { Some(recap) } else { self.msg_type },
             status: self.suspicion().map(|_| Status::POSSIBLY_STALE),
-            seq: self.seq,
+            seq: self.seq(),
             count: None,
         };
         packed.clear();
-        self.write_fields(Some(stamp), packed);
-        how.format.unwrap_or(published).encode(Fields::new(packed), dictionary, out);
+        stamp.apply(self.content.fields(), packed);
+        let format = how.format.unwrap_or(published);
+        match self.book_apart() {
+            Some(book) if format == Encoding::Json => {
+                return book.write_json(packed, dictionary, out);
+            }
+            Some(book) => book.write(packed),
+            None => {}
+        }
+        format.encode(Fields::new(packed), dictionary, out);
     }
 }
 

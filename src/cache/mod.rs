@@ -5,12 +5,16 @@
 //! change on, which is what joins an image to the deltas that follow it.
 
 mod apply;
+mod content;
 mod hints;
 mod image;
+mod marks;
+mod outcome;
 mod plugin;
 mod pool;
 mod prefetch;
 mod saved;
+mod sequence;
 mod set;
 #[cfg(test)]
 mod tests;
@@ -23,8 +27,10 @@ use hashbrown::HashTable;
 use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
 
-pub use apply::{Effect, Outcome, Problem, Source};
-pub use image::{Image, Reason, Serving, convert};
+pub use apply::Source;
+pub use image::{Image, Serving, convert};
+pub use marks::Reason;
+pub use outcome::{Effect, Outcome, Problem};
 pub use plugin::{Decision, Decoded, Message, Plugin, built_in};
 pub use pool::{Pools, best_sizes, size_class};
 pub use saved::SavedImage;
@@ -223,7 +229,7 @@ impl Locked<'_> {
     }
 
     /// Changes the image in `slot`, and keeps the cache's totals true.
-    #[inline]
+    #[inline(always)]
     pub fn change<T>(&mut self, slot: usize, change: impl FnOnce(&mut Image) -> T) -> T {
         self.shard.changes += 1;
         let image = &mut self.shard.images[slot];
@@ -242,6 +248,18 @@ impl Locked<'_> {
 
     /// Puts `image` in place of the one in `slot`, or adds it. Returns its slot.
     pub fn put(&mut self, slot: Option<usize>, image: Image) -> Result<usize, Problem> {
+        let slot = self.place(slot, image)?;
+        let cache = self.cache;
+        self.change(slot, |image| {
+            if image.encoding.is_some() {
+                let dictionary = cache.dictionary(&image.subject);
+                image.content.teach(dictionary, &mut image.name_allowance, cache);
+            }
+        });
+        Ok(slot)
+    }
+
+    fn place(&mut self, slot: Option<usize>, image: Image) -> Result<usize, Problem> {
         let cache = self.cache;
         let freed = slot.map_or(0, |slot| self.shard.images[slot].footprint());
         let growth = image.footprint().saturating_sub(freed);
@@ -249,7 +267,7 @@ impl Locked<'_> {
             return Err(Problem::MaxMemory);
         }
         if let Some(slot) = slot {
-            self.change(slot, |old| std::mem::replace(old, image)).release(&cache.pools);
+            self.change(slot, |old| std::mem::replace(old, image)).content.release(&cache.pools);
             return Ok(slot);
         }
         let one_more = |count| (count < cache.settings.max_subjects).then_some(count + 1);
@@ -276,7 +294,7 @@ impl Locked<'_> {
         }
         self.cache.subjects.fetch_sub(1, Relaxed);
         self.cache.account(Tally::of(&image), Tally::default());
-        image.release(&self.cache.pools);
+        image.content.release(&self.cache.pools);
     }
 }
 

@@ -66,9 +66,9 @@ impl<'a> Decoded<'a> {
         dictionary: &Dictionary,
         packed: &'a mut Vec<u8>,
     ) -> Result<Self, DecodeError> {
-        let encoding = market::decode(payload, dictionary, packed)?;
-        let fields = Fields::new(packed);
-        Ok(Self { encoding, header: Header::read(fields.clone())?, fields })
+        let (encoding, header_len) = market::decode_finding_header(payload, dictionary, packed)?;
+        let header = Header::read(Fields::new(&packed[..header_len]))?;
+        Ok(Self { encoding, header, fields: Fields::new(packed) })
     }
 }
 
@@ -112,7 +112,7 @@ impl<'a> Message<'a> {
     }
 
     fn field(&self, name: &str) -> Option<Field<'a>> {
-        self.decoded.as_ref().ok()?.fields.get(self.dictionary.id_of(name)?)
+        self.dictionary.field_named(self.decoded.as_ref().ok()?.fields.clone(), name)
     }
 
     pub(crate) fn type_code(&self) -> Option<MsgType> {
@@ -158,10 +158,12 @@ struct OpenMama {
 impl Plugin for OpenMama {
     fn decide(&self, message: &Message<'_>) -> Decision {
         let Some(msg_type) = message.type_code() else {
-            // A payload that starts like market data and then goes wrong may be a lost update.
-            return match message.decoded {
-                Ok(_) | Err(Some(DecodeError::UnknownEncoding)) => Decision::Discard,
-                Err(_) => Decision::DiscardAndMarkSuspect,
+            // Fields with no type, or a payload that starts like market data and then goes wrong,
+            // may be a lost update.
+            return match &message.decoded {
+                Ok(decoded) if decoded.fields.as_bytes().is_empty() => Decision::Discard,
+                Err(Some(DecodeError::UnknownEncoding)) => Decision::Discard,
+                _ => Decision::DiscardAndMarkSuspect,
             };
         };
         match msg_type {
@@ -179,6 +181,7 @@ impl Plugin for OpenMama {
             MsgType::SEC_STATUS if self.merge_sec_status => Decision::Merge,
             MsgType::DELETE | MsgType::EXPIRE => Decision::Remove,
             _ if msg_type.is_image() || msg_type == MsgType::BOOK_CLEAR => Decision::Store,
+            _ if msg_type.name().is_none() => Decision::DiscardAndMarkSuspect,
             _ => Decision::Discard,
         }
     }

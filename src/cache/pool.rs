@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use memmap2::MmapMut;
+use memmap2::{MmapMut, MmapOptions};
 use parking_lot::Mutex;
 
 use super::Problem;
+use crate::market::table::Shape;
 
 /// Bytes that each pool keeps for reuse. The rest goes back to the allocator, for other sizes.
 const KEPT_BYTES: usize = 8 << 20;
@@ -26,7 +27,9 @@ enum Memory {
 
 pub struct Buffer {
     memory: Memory,
-    len: usize,
+    len: u32,
+    /// With none, it holds a plain list or a payload. This lies here to fill what would be padding.
+    pub shape: Option<Shape>,
 }
 
 impl Pools {
@@ -43,33 +46,35 @@ impl Pools {
         self.sizes.into_iter().find(|&size| size >= len).unwrap_or(len.next_multiple_of(PAGE))
     }
 
-    pub(super) fn filled(&self, bytes: &[u8]) -> Result<Buffer, Problem> {
-        let memory = match self.sizes.iter().position(|&size| size >= bytes.len()) {
+    /// A buffer of `len` bytes, which the caller fills.
+    pub(super) fn take(&self, len: usize) -> Result<Buffer, Problem> {
+        let memory = match self.sizes.iter().position(|&size| size >= len) {
             Some(pool) => {
                 let reused = self.free[pool].lock().pop();
                 Memory::Pooled(reused.unwrap_or_else(|| vec![0; self.sizes[pool]].into()))
             }
             None => {
-                let mapped = MmapMut::map_anon(self.capacity_for(bytes.len()));
+                // Every page is about to be written, and one call is cheaper than a fault for each.
+                let mapped = MmapOptions::new().len(self.capacity_for(len)).populate().map_anon();
                 Memory::Alone(Box::new(mapped.or(Err(Problem::MaxMemory))?))
             }
         };
-        let mut buffer = Buffer { memory, len: bytes.len() };
-        buffer.bytes_mut().copy_from_slice(bytes);
-        Ok(buffer)
+        Ok(Buffer { memory, len: len as u32, shape: None })
     }
 
-    /// Replaces the content of `buffer`, moving to another size if that fits better.
-    #[inline]
-    pub(super) fn refill(&self, buffer: &mut Buffer, bytes: &[u8]) -> Result<(), Problem> {
+    /// Changes the length of `buffer` and keeps its start, moving to a size that fits better.
+    pub(super) fn resize(&self, buffer: &mut Buffer, len: usize) -> Result<(), Problem> {
         // An image on the border between two sizes stays in the larger.
-        let (capacity, needed) = (buffer.capacity(), self.capacity_for(bytes.len()));
-        if needed == capacity || (capacity / 2..=capacity).contains(&bytes.len()) {
-            buffer.len = bytes.len();
-            buffer.bytes_mut().copy_from_slice(bytes);
-        } else {
-            self.release(std::mem::replace(buffer, self.filled(bytes)?));
+        let capacity = buffer.capacity();
+        if self.capacity_for(len) == capacity || (capacity / 2..=capacity).contains(&len) {
+            buffer.len = len as u32;
+            return Ok(());
         }
+        let mut moved = self.take(len)?;
+        let kept = len.min(buffer.bytes().len());
+        moved.shape = buffer.shape;
+        moved.bytes_mut()[..kept].copy_from_slice(&buffer.bytes()[..kept]);
+        self.release(std::mem::replace(buffer, moved));
         Ok(())
     }
 
@@ -101,18 +106,18 @@ impl Buffer {
 
     #[inline]
     pub fn bytes(&self) -> &[u8] {
-        &self.whole()[..self.len]
+        &self.whole()[..self.len as usize]
     }
 
     #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let (whole, len) = self.parts_mut();
-        &mut whole[..*len]
+        &mut whole[..*len as usize]
     }
 
     /// All the memory, and how much of it is used.
     #[inline]
-    pub fn parts_mut(&mut self) -> (&mut [u8], &mut usize) {
+    pub fn parts_mut(&mut self) -> (&mut [u8], &mut u32) {
         match &mut self.memory {
             Memory::Pooled(memory) => (memory, &mut self.len),
             Memory::Alone(memory) => (memory, &mut self.len),
@@ -158,10 +163,12 @@ mod tests {
     #[test]
     fn an_image_moves_between_sizes_and_beyond_them() {
         let pools = Pools::new([16, 32, 64, 128, 256]);
-        let mut buffer = pools.filled(&[1; 20]).unwrap();
+        let mut buffer = pools.take(20).unwrap();
+        buffer.bytes_mut().fill(7);
         for (len, capacity) in [(33, 64), (32, 64), (257, PAGE), (10, 16)] {
-            pools.refill(&mut buffer, &vec![7; len]).unwrap();
-            assert_eq!((buffer.bytes(), buffer.capacity()), (&vec![7; len][..], capacity));
+            pools.resize(&mut buffer, len).unwrap();
+            assert_eq!((buffer.bytes().len(), buffer.capacity()), (len, capacity));
+            assert_eq!(buffer.bytes()[..10], [7; 10]);
         }
         assert_eq!(pools.free[1].lock().len(), 1);
     }

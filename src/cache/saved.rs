@@ -10,14 +10,15 @@
 use bytes::{Buf, BufMut};
 
 use super::apply::without_levels;
-use super::image::{Image, Layout, Reason};
+use super::content::Content;
+use super::image::{HeldBook, Image};
+use super::marks::Reason;
 use super::{Cache, Problem};
 use crate::clock::Millis;
-use crate::market::book::Book;
 use crate::market::dictionary::Dictionary;
 use crate::market::field::Fields;
 use crate::market::header::MsgType;
-use crate::market::{Encoding, merge, portable};
+use crate::market::{Encoding, portable};
 use crate::subject;
 
 const HAS_TYPE: u8 = 1;
@@ -37,23 +38,26 @@ impl Image {
         out.put_slice(&self.subject);
         out.put_slice(&[
             flag(self.msg_type.is_some(), HAS_TYPE)
-                | flag(self.seq.is_some(), HAS_SEQ)
+                | flag(self.seq().is_some(), HAS_SEQ)
                 | flag(self.is_book(), IS_BOOK)
-                | flag(self.levels_as_published, LEVELS_AS_PUBLISHED),
+                | flag(self.is_book() && self.book_apart().is_none(), LEVELS_AS_PUBLISHED),
             self.encoding.map_or(0, |encoding| encoding as u8 + 1),
             self.version,
             self.msg_type.map_or(0, |code| code.0),
-            self.mark.map_or(0, |reason| reason as u8),
+            self.marks.most_lasting().map_or(0, |reason| reason as u8),
         ]);
         out.put_u16_le(self.awaited_part);
-        for number in [self.seq.unwrap_or(0), self.sender, self.updated] {
+        for number in [self.seq().unwrap_or(0), self.sender, self.updated] {
             out.put_u64_le(number);
         }
         out.put_u32_le(0);
         let start = out.len();
         if self.encoding.is_some() {
             packed.clear();
-            self.write_fields(None, packed);
+            self.fields().for_each(|field| packed.extend_from_slice(field.packed));
+            if let Some(book) = self.book_apart() {
+                book.write(packed);
+            }
             portable::encode(Fields::new(packed), dictionary, out);
         } else {
             out.put_slice(self.content.bytes());
@@ -119,36 +123,54 @@ impl<'a> SavedImage<'a> {
 
     /// Makes the image again, for `cache`.
     pub fn rebuild(&self, cache: &Cache, now: Millis) -> Result<Image, Problem> {
-        let (mut content, mut book, mut mark) = (Vec::new(), None, self.mark);
-        if self.encoding.is_none() {
-            content.extend_from_slice(self.content);
-        } else {
-            portable::decode(self.content, cache.dictionary(self.subject), &mut content)
-                .map_err(Problem::Unreadable)?;
+        let mut image = match self.encoding {
+            Some(_) => self.rebuild_fields(cache, now)?,
+            None => self.image_of(Content::unread(self.content, &cache.pools)?),
+        };
+        image.encoding = self.encoding;
+        image.msg_type = (self.flags & HAS_TYPE != 0).then_some(self.msg_type);
+        image.set_seq(self.seq);
+        image.sender = self.sender;
+        image.awaited_part = self.awaited_part;
+        image.updated = self.updated.min(now);
+        Ok(image)
+    }
+
+    /// Whether a book is crossed is for this cache's settings to say, so that mark is left out.
+    fn image_of(&self, content: Content) -> Image {
+        let mut image = Image::new(self.subject, content, self.version);
+        if let Some(reason) = self.mark.filter(|&reason| reason != Reason::Crossed) {
+            image.suspect(reason);
         }
-        let levels_as_published = self.flags & LEVELS_AS_PUBLISHED != 0;
-        if self.encoding.is_some() && self.flags & IS_BOOK != 0 {
-            let book: &mut Box<Book> = book.insert(Box::default());
-            if book.apply(Fields::new(&content), true).is_err() {
-                mark = mark.or(Some(Reason::NotApplied));
-            }
-            if !levels_as_published {
-                without_levels(Fields::new(&std::mem::take(&mut content)), &mut content);
+        image
+    }
+
+    fn rebuild_fields(&self, cache: &Cache, now: Millis) -> Result<Image, Problem> {
+        let mut list = Vec::new();
+        portable::decode(self.content, cache.dictionary(self.subject), &mut list)
+            .map_err(Problem::Unreadable)?;
+        if self.flags & IS_BOOK == 0 {
+            return Ok(self.image_of(Content::of_fields(&list, &cache.pools)?));
+        }
+        let mut held = HeldBook::new(&cache.settings, self.flags & LEVELS_AS_PUBLISHED != 0);
+        let applied = held.book.apply(Fields::new(&list), true);
+        if !held.levels_as_published {
+            without_levels(Fields::new(&std::mem::take(&mut list)), &mut list);
+        }
+        let mut image = self.image_of(Content::of_fields(&list, &cache.pools)?);
+        match applied {
+            Ok(applied) if applied.lost_precision => image.suspect(Reason::PricePrecision),
+            Ok(_) => {}
+            Err(_) => image.suspect(Reason::NotApplied),
+        }
+        if !cache.settings.crossed_after.is_zero() && held.book.is_crossed() {
+            held.crossed_since = Some(now);
+            if self.mark == Some(Reason::Crossed) {
+                image.suspect(Reason::Crossed);
             }
         }
-        Ok(Image {
-            encoding: self.encoding,
-            layout: Layout::fresh(self.encoding.is_none() || merge::count(Fields::new(&content)).1),
-            book,
-            levels_as_published,
-            msg_type: (self.flags & HAS_TYPE != 0).then_some(self.msg_type),
-            seq: self.seq,
-            sender: self.sender,
-            awaited_part: self.awaited_part,
-            mark,
-            updated: self.updated.min(now),
-            ..Image::new(self.subject, cache.pools.filled(&content)?, self.version)
-        })
+        image.book = Some(held);
+        Ok(image)
     }
 }
 

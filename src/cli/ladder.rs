@@ -4,7 +4,7 @@ use console::style;
 use serde_json::{Map, Value};
 
 use super::text::{self, cell};
-use crate::market::book::Book;
+use crate::market::book::{Book, MAX_PRICE_DECIMALS};
 use crate::market::dictionary::Dictionary;
 use crate::market::field::Fields;
 use crate::market::header::Header;
@@ -35,7 +35,7 @@ pub fn draw(payload: &[u8], depth: usize) -> Option<String> {
 /// The levels that a screen would show, if this is a book. One that was never updated is served as
 /// it was published, in any form and with defaults left out, so it goes through the book's rules.
 fn levels(payload: &[u8]) -> Option<Vec<Level>> {
-    let (dictionary, mut book) = (Dictionary::standard(), Book::default());
+    let (dictionary, mut book) = (Dictionary::standard(), Book::new(MAX_PRICE_DECIMALS));
     let (mut packed, mut explicit, mut json) = (Vec::new(), Vec::new(), Vec::new());
     market::decode(payload, &dictionary, &mut packed).ok()?;
     Header::read(Fields::new(&packed)).ok()?.msg_type.filter(|kind| kind.is_book())?;

@@ -217,6 +217,9 @@ fn cache(table: &Section) -> Cache {
         merge_sec_status: table.or("sec_status", DISCARD_OR_MERGE, default.merge_sec_status),
         check_sequence: table.or("check_sequence", switch(), default.check_sequence),
         stale_after: table.or("stale_after", ANY_TIME, default.stale_after),
+        price_decimals: table.or("price_decimals", count(0..=18), default.price_decimals.into())
+            as u8,
+        crossed_after: Duration::ZERO,
         stop_on_lost_message: table.or(
             "stop_on_lost_message",
             switch(),

@@ -123,7 +123,7 @@ impl Header {
             known::MSG_STATUS => self.status = Status::read(field),
             known::SEQ_NUM => {
                 // Some feeds write the unsigned number into a signed 32-bit field.
-                let signed = || field.whole::<i32>().map(|seq| u64::from(seq as u32));
+                let signed = || field.small_whole::<i32>().map(|seq| u64::from(seq as u32));
                 self.seq = Some(field.whole().or_else(signed).ok_or("MdSeqNum")?);
             }
             known::SENDER_ID => {
@@ -131,10 +131,10 @@ impl Header {
                 self.sender = field.whole().unwrap_or_else(hashed);
             }
             known::CONFLATE_COUNT => {
-                self.count = field.whole::<u32>().ok_or("wConflateCount")?.max(1);
+                self.count = field.small_whole::<u32>().ok_or("wConflateCount")?.max(1);
             }
-            known::MSG_NUM => self.part = field.whole::<u16>().ok_or("MdMsgNum")?.max(1),
-            known::MSG_TOTAL => self.parts = field.whole::<u16>().ok_or("MdMsgTotal")?.max(1),
+            known::MSG_NUM => self.part = field.small_whole::<u16>().ok_or("MdMsgNum")?.max(1),
+            known::MSG_TOTAL => self.parts = field.small_whole::<u16>().ok_or("MdMsgTotal")?.max(1),
             _ => {}
         }
         Ok(())
@@ -157,22 +157,20 @@ pub struct Stamp {
 
 impl Stamp {
     /// Appends `fields` to `out` with this header in place of theirs, keeping their order.
-    pub fn apply(&self, fields: Fields<'_>, out: &mut Vec<u8>) {
-        let (all, mut seen, mut copied, mut end) = (fields.as_bytes(), 0_u8, 0, 0);
+    #[inline]
+    pub fn apply<'a>(&self, fields: impl Iterator<Item = Field<'a>>, out: &mut Vec<u8>) {
+        let mut seen = 0_u8;
         for field in fields {
-            let (id, start) = (field.key.id, end);
-            end += field.packed.len();
+            let id = field.key.id;
             let replaced = known::PER_MESSAGE.contains(&id)
                 || (id == known::MSG_STATUS && self.status.is_some());
-            if replaced {
-                out.extend_from_slice(&all[copied..start]);
-                if seen & (1 << id) == 0 {
-                    self.put(field.key, out);
-                }
-                (seen, copied) = (seen | 1 << id, end);
+            if !replaced {
+                crate::short::append(out, field.packed);
+            } else if seen & (1 << id) == 0 {
+                self.put(if field.key.is_spelt_out() { Key::known(id) } else { field.key }, out);
+                seen |= 1 << id;
             }
         }
-        out.extend_from_slice(&all[copied..]);
         for id in [known::MSG_TYPE, known::MSG_STATUS, known::SEQ_NUM, known::CONFLATE_COUNT] {
             if seen & (1 << id) == 0 {
                 self.put(Key::known(id), out);

@@ -1,191 +1,224 @@
-//! Merging a delta's fields into an image: each replaces the field with its id, or is appended.
+//! Merging a delta's fields into an image: each replaces the same field there, or is appended.
+//!
+//! This is the general way, for any two lists. [`super::table`] does the usual merge quickly.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::field::{Fields, Type, alike_len, put};
+use foldhash::HashMap;
+
+use super::dictionary::Dictionary;
+use super::field::{Field, Fields, Key, Type, put, put_label};
 use super::known;
 
-/// Where a merge left its result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Merged {
-    /// Every value had the size of the one that it replaced.
-    InPlace,
-    /// The result is in the spare buffer, with this many fields.
-    Rebuilt { fields: usize },
-}
-
-const FOUND: u32 = 1 << 31;
-
 thread_local! {
-    /// By field id: one more than the field's offset in the delta being merged, and the `FOUND`
-    /// bit. With it a merge is one pass over each side, whatever order their fields are in.
-    /// All zero between merges.
-    static OFFSETS: RefCell<Vec<u32>> = RefCell::new(vec![0; 1 << 16]);
+    /// By field id: one more than the field's place in the image being merged. All zero between
+    /// merges. With it a merge is one pass over each side, whatever order their fields are in.
+    static PLACES: RefCell<Vec<u32>> = RefCell::new(vec![0; 1 << 16]);
 }
 
-/// Merges `delta` into `image`, leaving out the ids in `skipped` and the fields that belong to one
-/// message alone. With `recursive`, sub-messages are merged too and not replaced.
-#[inline]
-pub fn merge(
-    image: &mut [u8],
-    delta: Fields<'_>,
-    skipped: Range<u16>,
-    recursive: bool,
-    spare: &mut Vec<u8>,
-) -> Merged {
-    let wanted = |id| !known::PER_MESSAGE.contains(&id) && !skipped.contains(&id);
-    merge_wanted(wanted, image, delta, recursive, spare)
+/// How a delta is merged.
+#[derive(Clone)]
+pub struct Rules {
+    /// Ids that are left out, besides those of the fields that belong to one message alone.
+    pub skipped: Range<u16>,
+    /// Whether sub-messages are merged too, and not replaced.
+    pub recursive: bool,
 }
 
-/// The usual merge, done quickly: the delta's fields are all in the image, in the same order.
-///
-/// The image is `buffer[..*len]`, has no id twice, and is searched from the field at `from`.
-/// Returns the offset of the first field replaced. After `None`, some may have been replaced, and
-/// [`merge`] gives the same result as if none had.
-#[inline(always)]
-pub fn overwrite_in_order(
-    buffer: &mut [u8],
-    len: &mut usize,
-    from: usize,
-    delta: Fields<'_>,
-    skipped: Range<u16>,
-) -> Option<usize> {
-    let wanted = |id| !known::PER_MESSAGE.contains(&id) && !skipped.contains(&id);
-    let (mut at, mut first, mut delta) = (from, None, delta.as_bytes());
-    while let Some(new) = Fields::new(delta).next() {
-        if !wanted(new.key.id) {
-            delta = &delta[new.packed.len()..];
-            continue;
-        }
-        let old_len = loop {
-            let old = Fields::new(&buffer[at..*len]).next()?;
-            if old.key.id == new.key.id {
-                break old.packed.len();
-            }
-            at += old.packed.len();
-        };
-        let end = at + new.packed.len();
-        if old_len != new.packed.len() {
-            let new_len =
-                Some(*len - old_len + new.packed.len()).filter(|&len| len <= buffer.len())?;
-            buffer.copy_within(at + old_len..*len, end);
-            *len = new_len;
-        }
-        // The fields that follow usually lie just as in the image, and are copied along.
-        let alike = alike_len(&delta[new.packed.len()..], &buffer[end..*len], wanted);
-        let (replacing, rest) = delta.split_at(new.packed.len() + alike);
-        (first, delta) = (first.or(Some(at)), rest);
-        at = crate::short::copy_at(buffer, at, replacing);
+impl Rules {
+    #[inline(always)]
+    pub fn takes(&self, id: u16) -> bool {
+        !known::PER_MESSAGE.contains(&id) && !self.skipped.contains(&id)
     }
-    Some(first.unwrap_or(from))
+}
+
+/// Appends `image` with `delta` merged into it to `out`. Returns the number of fields.
+pub fn merge<'a>(
+    image: impl Iterator<Item = Field<'a>>,
+    delta: Fields<'a>,
+    rules: &Rules,
+    dictionary: &'a Dictionary,
+    out: &mut Vec<u8>,
+) -> usize {
+    let delta = delta.filter(|field| rules.takes(field.key.id));
+    merge_all(image, delta, rules.recursive, dictionary, out)
+}
+
+/// [`merge`] for an image that owns its buffer.
+pub fn merge_into(
+    image: &mut Vec<u8>,
+    delta: Fields<'_>,
+    recursive: bool,
+    dictionary: &Dictionary,
+) {
+    let mut merged = Vec::with_capacity(image.len());
+    merge(Fields::new(image), delta, &Rules { skipped: 0..0, recursive }, dictionary, &mut merged);
+    *image = merged;
+}
+
+/// [`merge_into`] for a caller that does not know the dictionary.
+pub fn merge_owned(image: &mut Vec<u8>, delta: Fields<'_>, recursive: bool) {
+    static STANDARD: std::sync::LazyLock<Dictionary> = std::sync::LazyLock::new(Dictionary::blind);
+    merge_into(image, delta, recursive, &STANDARD);
 }
 
 /// The number of fields, and whether an id is among them twice.
 pub fn count(fields: Fields<'_>) -> (usize, bool) {
-    OFFSETS.with_borrow_mut(|seen| {
-        let count = fields.clone().map(|field| seen[usize::from(field.key.id)] = 1).count();
-        let distinct =
-            fields.filter(|field| std::mem::take(&mut seen[usize::from(field.key.id)]) == 1);
-        (count, distinct.count() < count)
+    PLACES.with_borrow_mut(|seen| {
+        let listed = fields.clone().filter(|field| field.key.id != Key::UNLISTED);
+        let mut has_duplicates = false;
+        let mut count = 0;
+        for field in fields {
+            count += 1;
+            if field.key.id != Key::UNLISTED {
+                has_duplicates |= std::mem::replace(&mut seen[usize::from(field.key.id)], 1) == 1;
+            }
+        }
+        listed.for_each(|field| seen[usize::from(field.key.id)] = 0);
+        (count, has_duplicates)
     })
 }
 
-/// [`merge`] for an image that owns its buffer.
-pub fn merge_owned(image: &mut Vec<u8>, delta: Fields<'_>, recursive: bool) {
-    let mut spare = Vec::new();
-    if merge(image, delta, 0..0, recursive, &mut spare) != Merged::InPlace {
-        *image = spare;
-    }
+type Label<'a> = (u16, &'a [u8]);
+
+/// One field of the result.
+struct Slot<'a> {
+    old: Field<'a>,
+    new: Option<Field<'a>>,
+    /// The first place that holds the same field, whose `new` counts for this one too.
+    first: usize,
+    /// What the two spellings of a field outside the dictionary say together, if they differ.
+    label: Option<Label<'a>>,
 }
 
-fn merge_wanted(
-    wanted: impl Fn(u16) -> bool,
-    image: &mut [u8],
-    delta: Fields<'_>,
+fn merge_all<'a>(
+    image: impl Iterator<Item = Field<'a>>,
+    delta: impl Iterator<Item = Field<'a>>,
     recursive: bool,
-    spare: &mut Vec<u8>,
-) -> Merged {
-    let completed;
-    let mut delta = delta.as_bytes();
-    if recursive && Fields::new(delta).any(|field| field.kind == Type::MSG) {
-        completed = complete_submessages(Fields::new(image), Fields::new(delta));
-        delta = &completed;
-    }
-    OFFSETS.with_borrow_mut(|offsets| {
-        let offsets = offsets.first_chunk_mut().expect("there is a slot for every id");
-        let mut at = 0;
-        for field in Fields::new(delta) {
-            if wanted(field.key.id) {
-                offsets[usize::from(field.key.id)] = at as u32 + 1;
-            }
-            at += field.packed.len();
-        }
-        replace_and_append(image, delta, offsets, spare)
-    })
-}
-
-#[inline]
-fn replace_and_append(
-    image: &mut [u8],
-    delta: &[u8],
-    offsets: &mut [u32; 1 << 16],
-    spare: &mut Vec<u8>,
-) -> Merged {
-    let newest = |slot: u32| {
-        let field = Fields::new(&delta[(slot & !FOUND) as usize - 1..]).next();
-        field.map_or(&[][..], |field| field.packed)
-    };
-    spare.clear();
-    // `image[..copied]` is in `spare`, which stays empty until some value changes its size.
-    let (mut at, mut copied, mut fields) = (0, 0, 0);
-    while let Some(old) = Fields::new(&image[at..]).next() {
-        let (slot, end) = (&mut offsets[usize::from(old.key.id)], at + old.packed.len());
-        if *slot != 0 {
-            *slot |= FOUND;
-            let new = newest(*slot);
-            if new.len() == end - at {
-                crate::short::copy(&mut image[at..end], new);
-            } else {
-                spare.extend_from_slice(&image[copied..at]);
-                spare.extend_from_slice(new);
-                copied = end;
-            }
-        }
-        (at, fields) = (end, fields + 1);
-    }
-    for field in Fields::new(delta) {
-        let slot = std::mem::take(&mut offsets[usize::from(field.key.id)]);
-        if slot != 0 && slot & FOUND == 0 {
-            spare.extend_from_slice(&image[copied..]);
-            spare.extend_from_slice(newest(slot));
-            (copied, fields) = (image.len(), fields + 1);
-        }
-    }
-    if spare.is_empty() {
-        return Merged::InPlace;
-    }
-    spare.extend_from_slice(&image[copied..]);
-    Merged::Rebuilt { fields }
-}
-
-/// `delta` with each sub-message merged into the image's, so that it can replace it.
-fn complete_submessages(image: Fields<'_>, delta: Fields<'_>) -> Vec<u8> {
-    let messages = image.filter(|field| field.kind == Type::MSG);
-    let stored: foldhash::HashMap<u16, &[u8]> =
-        messages.map(|field| (field.key.id, field.bytes)).collect();
-    let (mut completed, mut spare) = (Vec::new(), Vec::new());
-    for field in delta {
-        let Some(old) = stored.get(&field.key.id).filter(|_| field.kind == Type::MSG) else {
-            completed.extend_from_slice(field.packed);
+    dictionary: &'a Dictionary,
+    out: &mut Vec<u8>,
+) -> usize {
+    let slots = PLACES.with_borrow_mut(|places| {
+        let slots = Vec::with_capacity(64);
+        let mut matching = Matching { slots, places, labels: None, dictionary };
+        image.for_each(|field| matching.push(field));
+        delta.for_each(|field| matching.replace_or_push(field));
+        matching.slots.iter().for_each(|slot| matching.places[usize::from(slot.old.key.id)] = 0);
+        matching.slots
+    });
+    for slot in &slots {
+        let Slot { new: Some(new), label, .. } = slots[slot.first] else {
+            crate::short::append(out, slot.old.packed);
             continue;
         };
-        let mut old = old.to_vec();
-        let merged = merge_wanted(|_| true, &mut old, Fields::new(field.bytes), true, &mut spare);
-        let bytes = if merged == Merged::InPlace { &old } else { &spare };
-        put(&mut completed, field.key, Type::MSG, bytes);
+        let mut value = Cow::Borrowed(new.bytes);
+        if recursive && slot.old.kind == Type::MSG && new.kind == Type::MSG {
+            let mut merged = Vec::new();
+            let (old, new) = (Fields::new(slot.old.bytes), Fields::new(new.bytes));
+            merge_all(old, new, true, dictionary, &mut merged);
+            value = Cow::Owned(merged);
+        }
+        let key = match label.map(|(fid, name)| dictionary.start_field(fid, name, out)) {
+            Some(Ok(key)) => key,
+            _ => put_label(out, &new),
+        };
+        put(out, key, new.kind, &value);
     }
-    completed
+    slots.len()
+}
+
+/// Finds which of an image's fields each of a delta's replaces.
+struct Matching<'a, 'p> {
+    slots: Vec<Slot<'a>>,
+    places: &'p mut [u32],
+    /// Made when a field outside the dictionary is not found by its id.
+    labels: Option<Labels<'a>>,
+    dictionary: &'a Dictionary,
+}
+
+/// The places of the fields that are outside the dictionary. Only the image itself says which of
+/// their fids goes with which name.
+#[derive(Default)]
+struct Labels<'a> {
+    by_fid: HashMap<u16, usize>,
+    /// The first field with a name, and its fid.
+    by_name: HashMap<&'a [u8], (usize, u16)>,
+}
+
+impl<'a> Labels<'a> {
+    /// The field with this fid, else the one with this name unless that has another fid.
+    fn find(&self, (fid, name): Label<'_>) -> Option<usize> {
+        let named = self.by_name.get(name).filter(|&&(_, its_fid)| fid == 0 || its_fid == 0);
+        self.by_fid.get(&fid).or(named.map(|(place, _)| place)).copied()
+    }
+
+    fn note(&mut self, (fid, name): Label<'a>, place: usize) {
+        if fid != 0 {
+            self.by_fid.insert(fid, place);
+        }
+        if fid == 0 || !name.is_empty() {
+            let named = self.by_name.entry(name).or_insert((place, fid));
+            if named.0 == place {
+                named.1 = named.1.max(fid);
+            }
+        }
+    }
+}
+
+impl<'a> Matching<'a, '_> {
+    fn place_by_id(&self, key: Key) -> Option<usize> {
+        (self.places[usize::from(key.id)] as usize).checked_sub(1)
+    }
+
+    fn push(&mut self, field: Field<'a>) {
+        let first = self.place_by_id(field.key).unwrap_or(self.slots.len());
+        if field.key.id != Key::UNLISTED {
+            self.places[usize::from(field.key.id)] = first as u32 + 1;
+        }
+        self.slots.push(Slot { old: field, new: None, first, label: None });
+    }
+
+    fn replace_or_push(&mut self, field: Field<'a>) {
+        let place = match self.place_by_id(field.key) {
+            Some(place) => Some(self.slots[place].first),
+            None if self.dictionary.declares(field.key) => None,
+            None => self.place_by_label(&field),
+        };
+        match place {
+            Some(place) => self.slots[place].new = Some(field),
+            None => self.push(field),
+        }
+    }
+
+    #[cold]
+    fn place_by_label(&mut self, field: &Field<'a>) -> Option<usize> {
+        let Self { slots, labels, dictionary, .. } = self;
+        let labels = labels.get_or_insert_with(|| Self::read_labels(slots, dictionary));
+        let (fid, name) = dictionary.label(field);
+        let found = labels.find((fid, name));
+        labels.note((fid, name), found.unwrap_or(slots.len()));
+        let slot = &mut slots[found?];
+        let (old_fid, old_name) = slot.label.unwrap_or_else(|| dictionary.label(&slot.old));
+        let fid = if fid == 0 { old_fid } else { fid };
+        slot.label = Some((fid, if name.is_empty() { old_name } else { name }));
+        found
+    }
+
+    fn read_labels(slots: &mut [Slot<'a>], dictionary: &'a Dictionary) -> Labels<'a> {
+        let mut labels = Labels::default();
+        for place in 0..slots.len() {
+            if !dictionary.declares(slots[place].old.key) {
+                let label = dictionary.label(&slots[place].old);
+                let first = labels.find(label).unwrap_or(place);
+                slots[place].first = first;
+                slots[first].new = slots[place].new.or(slots[first].new);
+                labels.note(label, first);
+            }
+        }
+        labels
+    }
 }
 
 #[cfg(test)]
@@ -193,13 +226,12 @@ mod tests {
     use proptest::prelude::*;
     use serde_json::{Map, Value};
 
-    use super::super::dictionary::Dictionary;
     use super::super::testing::{pack, unpack};
     use super::*;
 
     fn object() -> impl Strategy<Value = Value> {
         let object_of = |values| {
-            prop::collection::vec(("[a-h]", values), 0..7)
+            prop::collection::vec(("[a-f]|w(Bid|Ask)Size", values), 0..7)
                 .prop_map(|fields| Value::Object(Map::from_iter(fields)))
         };
         let leaf =
@@ -217,26 +249,54 @@ mod tests {
         }
     }
 
+    /// The labels and values of an image after each of `fields` was merged into it.
+    fn merged(fields: &[(u16, &str)], with_keys: bool) -> Vec<(u16, String, u8)> {
+        let dictionary = Dictionary::standard();
+        let mut image = Vec::new();
+        for (&(fid, name), value) in fields.iter().zip(1..) {
+            let mut delta = Vec::new();
+            if with_keys {
+                dictionary.key(fid, name.as_bytes()).unwrap();
+            }
+            let key = dictionary.start_field(fid, name.as_bytes(), &mut delta).unwrap();
+            put(&mut delta, key, Type::U8, &[value]);
+            merge_into(&mut image, Fields::new(&delta), false, &dictionary);
+        }
+        let describe = |field| {
+            let (fid, name) = dictionary.label(&field);
+            (fid, String::from_utf8_lossy(name).into_owned(), field.bytes[0])
+        };
+        Fields::new(&image).map(describe).collect()
+    }
+
+    #[test]
+    fn an_image_pairs_its_own_fids_and_names() {
+        for with_keys in [false, true] {
+            let one = |fid, value| (fid, "x".to_owned(), value);
+            let fields = [(9000, "x"), (0, "x"), (9000, "")];
+            assert_eq!(merged(&fields, with_keys), [one(9000, 3)]);
+            let fields = [(0, "x"), (9000, "x"), (9000, ""), (9001, "x")];
+            assert_eq!(merged(&fields, with_keys), [one(9000, 3), one(9001, 4)]);
+            let fields = [(0, "x"), (9000, "")];
+            assert_eq!(merged(&fields, with_keys), [one(0, 1), (9000, String::new(), 2)]);
+            assert_eq!(merged(&[(0, "wBidPrice"), (237, "x")], with_keys), [one(237, 2)]);
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::seeded(128))]
         #[test]
         fn merging_equals_a_plain_map_in_values_and_order(
             mut expected in object(),
-            deltas in prop::collection::vec(object(), 1..5),
+            deltas in prop::collection::vec((object(), "[a-f]"), 1..5),
             recursive: bool,
         ) {
             let dictionary = Dictionary::standard();
             let mut image = pack(&expected, &dictionary);
-            for delta in &deltas {
-                let (mut buffer, mut len) = ([&image[..], &[0; 100]].concat(), image.len());
-                if !recursive {
-                    let packed = pack(delta, &dictionary);
-                    let quick = overwrite_in_order(&mut buffer, &mut len, 0, Fields::new(&packed), 0..0);
-                    image = buffer[..len].to_vec();
-                    merge_owned(&mut image, Fields::new(&packed), false);
-                    prop_assert!(quick.is_none() || image == buffer[..len]);
-                }
-                merge_owned(&mut image, Fields::new(&pack(delta, &dictionary)), recursive);
+            for (delta, learnt) in &deltas {
+                dictionary.key(0, learnt.as_bytes()).unwrap();
+                let packed = pack(delta, &dictionary);
+                merge_into(&mut image, Fields::new(&packed), recursive, &dictionary);
                 model(&mut expected, delta, recursive);
                 prop_assert_eq!(unpack(&image, &dictionary).to_string(), expected.to_string());
             }

@@ -6,6 +6,7 @@
 
 pub mod binary;
 pub mod book;
+mod decimal;
 pub mod dictionary;
 #[allow(dead_code, unused_imports)]
 pub mod expression;
@@ -16,6 +17,7 @@ pub mod known;
 pub mod merge;
 pub mod mplay;
 pub mod portable;
+pub mod table;
 pub mod value;
 
 use dictionary::Dictionary;
@@ -46,7 +48,7 @@ pub enum DecodeError {
     TooLarge,
     #[error("a field name is longer than {} bytes", dictionary::MAX_NAME_LEN)]
     NameTooLong,
-    #[error("more than {} distinct field names", dictionary::MAX_NAMES)]
+    #[error("more than {} fields in a dictionary", dictionary::MAX_DECLARED)]
     TooManyNames,
     #[error("{0} is not a whole number")]
     BadHeaderField(&'static str),
@@ -55,8 +57,10 @@ pub enum DecodeError {
 impl Encoding {
     pub const ALL: [Self; 3] = [Self::Json, Self::Qpidmsg, Self::Omnm];
 
+    #[inline(always)]
     pub fn of(payload: &[u8]) -> Option<Self> {
         match payload.first()? {
+            b'{' => Some(Self::Json),
             b'Q' => Some(Self::Qpidmsg),
             b'O' => Some(Self::Omnm),
             _ => payload.trim_ascii_start().starts_with(b"{").then_some(Self::Json),
@@ -87,14 +91,28 @@ pub fn decode(
     dictionary: &Dictionary,
     out: &mut Vec<u8>,
 ) -> Result<Encoding, DecodeError> {
-    out.clear();
+    decode_finding_header(payload, dictionary, out).map(|(encoding, _)| encoding)
+}
+
+/// [`decode`], which also returns the length of a start of `out` that holds every header field.
+#[inline(always)]
+pub fn decode_finding_header(
+    payload: &[u8],
+    dictionary: &Dictionary,
+    out: &mut Vec<u8>,
+) -> Result<(Encoding, usize), DecodeError> {
     let encoding = Encoding::of(payload).ok_or(DecodeError::UnknownEncoding)?;
-    match encoding {
-        Encoding::Json => json::decode(payload, dictionary, out),
-        Encoding::Qpidmsg => binary::decode_qpidmsg(payload, dictionary, out),
-        Encoding::Omnm => binary::decode_omnm(payload, dictionary, out),
-    }?;
-    if out.len() > MAX_PACKED_LEN { Err(DecodeError::TooLarge) } else { Ok(encoding) }
+    let header_len = if encoding == Encoding::Json {
+        json::decode(payload, dictionary, out)?
+    } else {
+        out.clear();
+        match encoding {
+            Encoding::Qpidmsg => binary::decode_qpidmsg(payload, dictionary, out)?,
+            _ => binary::decode_omnm(payload, dictionary, out)?,
+        }
+        out.len()
+    };
+    if out.len() > MAX_PACKED_LEN { Err(DecodeError::TooLarge) } else { Ok((encoding, header_len)) }
 }
 
 /// Packed fields to and from JSON values, for tests.

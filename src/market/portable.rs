@@ -13,13 +13,13 @@ use super::{DecodeError, MAX_DEPTH};
 
 pub fn encode(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
     for field in fields {
-        let (fid, name) = dictionary.spelling(field.key);
+        let (fid, name) = dictionary.spelling(&field);
         out.extend_from_slice(&fid.to_le_bytes());
         out.push(name.len() as u8);
         out.extend_from_slice(name);
         out.extend_from_slice(&[field.kind.0, 0, 0, 0, 0]);
         let start = out.len();
-        if holds_fields(field.kind) {
+        if field.kind.holds_fields() {
             encode(Fields::new(field.bytes), dictionary, out);
         } else {
             out.extend_from_slice(field.bytes);
@@ -31,10 +31,6 @@ pub fn encode(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
 
 pub fn decode(bytes: &[u8], dictionary: &Dictionary, out: &mut Vec<u8>) -> Result<(), DecodeError> {
     decode_list(bytes, Type::MSG, 0, dictionary, out)
-}
-
-fn holds_fields(kind: Type) -> bool {
-    kind == Type::MSG || kind.is_vector()
 }
 
 fn decode_list(
@@ -51,12 +47,13 @@ fn decode_list(
     while !bytes.is_empty() {
         let malformed = DecodeError::Malformed { what: "a bad field", at: len - bytes.len() };
         let (fid, name, kind, value) = split_field(&mut bytes).ok_or(malformed)?;
-        let key = if parent == Type::MSG { dictionary.key(fid, name)? } else { Key::NONE };
+        let key =
+            if parent == Type::MSG { dictionary.start_field(fid, name, out)? } else { Key::NONE };
         // A number's text goes into JSON unread.
         if kind == Type::NUMBER && !super::json::is_number(value) {
             return Err(malformed);
         }
-        if holds_fields(kind) {
+        if kind.holds_fields() {
             put_with(out, key, kind, |out| decode_list(value, kind, depth + 1, dictionary, out))?;
         } else {
             put(out, key, kind, value);

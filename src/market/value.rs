@@ -7,6 +7,9 @@
 //! TIME                             seconds: i64 | nanoseconds: u32 | hints: u8 | precision: u8
 //! ```
 
+use std::borrow::Cow;
+
+use super::decimal;
 use super::field::{Field, Fields, Key, Type, put};
 
 #[derive(Clone, Debug)]
@@ -71,13 +74,6 @@ pub enum Number {
     Float(f64),
 }
 
-/// The value of up to 18 digits, which cannot overflow.
-#[inline(always)]
-fn only_digits(text: &[u8]) -> Option<i64> {
-    let add = |sum, &byte: &u8| byte.is_ascii_digit().then(|| sum * 10 + i64::from(byte - b'0'));
-    if (1..=18).contains(&text.len()) { text.iter().try_fold(0, add) } else { None }
-}
-
 impl Number {
     pub const ZERO: Self = Self::Int(0);
 
@@ -85,20 +81,7 @@ impl Number {
         i64::try_from(value).map_or(Self::UInt(value), Self::Int)
     }
 
-    /// Reads the text of a JSON number.
-    #[inline]
-    pub fn parse(text: &[u8]) -> Option<Self> {
-        if let Some(value) = only_digits(text) {
-            return Some(Self::Int(value));
-        }
-        let text = str::from_utf8(text).ok()?;
-        if text.contains('.') {
-            return text.parse().ok().map(Self::Float);
-        }
-        let whole = text.parse().map(Self::Int).or_else(|_| text.parse().map(Self::UInt));
-        whole.ok().or_else(|| text.parse().ok().map(Self::Float))
-    }
-
+    #[inline(always)]
     pub fn to_f64(self) -> f64 {
         match self {
             Self::Int(value) => value as f64,
@@ -108,6 +91,7 @@ impl Number {
     }
 
     /// The value, if it is whole.
+    #[inline(always)]
     pub fn to_i128(self) -> Option<i128> {
         match self {
             Self::Int(value) => Some(value.into()),
@@ -179,8 +163,15 @@ impl<'a> Field<'a> {
     /// The value of a field of any numeric type, prices included.
     #[inline(always)]
     pub fn number(&self) -> Option<Number> {
+        match self.kind {
+            Type::NUMBER => decimal::parse(self.packed, self.bytes.len()),
+            _ => self.binary_number(),
+        }
+    }
+
+    #[inline]
+    fn binary_number(&self) -> Option<Number> {
         match self.value() {
-            Value::Number(text) => Number::parse(text),
             Value::Int(value) => Some(Number::Int(value)),
             Value::UInt(value) => Some(Number::unsigned(value)),
             Value::F32(value) => Some(Number::Float(value.into())),
@@ -192,22 +183,36 @@ impl<'a> Field<'a> {
     /// The value of a numeric field, if it is whole and fits `T`.
     #[inline(always)]
     pub fn whole<T: TryFrom<i128>>(&self) -> Option<T> {
-        let usual = match self.kind {
-            Type::NUMBER => only_digits(self.bytes),
-            Type::U8 => self.bytes.first().map(|&value| value.into()),
-            Type::U32 => self.bytes.first_chunk().map(|&bytes| u32::from_le_bytes(bytes).into()),
-            _ => None,
+        let value = match self.kind {
+            Type::U8 => (*self.bytes.first()?).into(),
+            Type::U32 => u32::from_le_bytes(*self.bytes.first_chunk()?).into(),
+            _ => self.number()?.to_i128()?,
         };
-        usual.map(i128::from).or_else(|| self.number()?.to_i128())?.try_into().ok()
+        value.try_into().ok()
     }
 
     /// A side, action or reason: a character, a string's first, or a character code.
-    #[inline]
+    #[inline(always)]
     pub fn letter(&self) -> Option<u8> {
         match self.kind {
             Type::CHAR | Type::STRING => self.bytes.first().copied(),
-            _ => self.whole(),
+            _ => self.small_whole(),
         }
+    }
+
+    /// [`Self::whole`], out of line.
+    #[inline(never)]
+    pub fn small_whole<T: TryFrom<i128>>(self) -> Option<T> {
+        self.whole()
+    }
+
+    /// The id of an entry: a string, or the digits of a whole number.
+    pub fn entry_id(&self) -> Option<Cow<'a, [u8]>> {
+        let are_digits = self.kind == Type::NUMBER && self.bytes.iter().all(u8::is_ascii_digit);
+        if self.kind == Type::STRING || are_digits {
+            return Some(self.bytes.into());
+        }
+        Some(self.whole::<i128>()?.to_string().into_bytes().into())
     }
 
     /// The sub-messages in a vector, or the one that the field itself holds.

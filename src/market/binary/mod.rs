@@ -10,7 +10,7 @@ pub mod topic;
 mod typing;
 
 use super::dictionary::Dictionary;
-use super::field::{Fields, Key, Type};
+use super::field::{Field, Fields, Type};
 pub use omnm::decode as decode_omnm;
 pub use qpidmsg::decode as decode_qpidmsg;
 
@@ -22,10 +22,11 @@ pub fn encode_omnm(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8
     typing::with_typed(fields, dictionary, |typed| omnm::encode(typed, dictionary, out));
 }
 
-/// The fid and name to write. A field that came by name gains its fid, since OpenMAMDA goes by
-/// fid alone. Both encodings end a name at a NUL.
-fn label(key: Key, dictionary: &Dictionary) -> (u16, &[u8]) {
-    (dictionary.fid(key), until_nul(dictionary.spelling(key).1))
+/// The fid and name to write. Both encodings end a name at a NUL.
+#[inline]
+fn label<'a>(field: &Field<'a>, dictionary: &'a Dictionary) -> (u16, &'a [u8]) {
+    let (fid, name) = dictionary.label(field);
+    (fid, until_nul(name))
 }
 
 fn until_nul(text: &[u8]) -> &[u8] {
@@ -62,10 +63,7 @@ pub fn fuzz(bytes: &[u8]) {
         // The second writing settles what the first made of names and types that it cannot hold.
         match rewritten(&once, encoding) {
             Ok(twice) => assert_eq!(rewritten(&twice, encoding), Ok(twice)),
-            Err(error) => assert!(
-                matches!(error, DecodeError::TooManyNames | DecodeError::TooDeep),
-                "{error}"
-            ),
+            Err(error) => assert_eq!(error, DecodeError::TooDeep),
         }
     }
 }

@@ -61,7 +61,8 @@ impl<'a> Decoder<'a> {
         self.take(skipped.into())?;
         while !self.rest.is_empty() {
             let [kind, low, high] = self.array()?;
-            let key = self.dictionary.key(u16::from_le_bytes([low, high]), self.text()?)?;
+            let key =
+                self.dictionary.start_field(u16::from_le_bytes([low, high]), self.text()?, out)?;
             self.value(Type(kind), key, depth, out)?;
         }
         Ok(())
@@ -118,7 +119,7 @@ impl<'a> Decoder<'a> {
 pub(super) fn encode(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
     out.extend(HEADER);
     for field in fields {
-        let (fid, name) = label(field.key, dictionary);
+        let (fid, name) = label(&field, dictionary);
         out.push(field.kind.0);
         out.extend(fid.to_le_bytes());
         put_text(name, out);

@@ -77,7 +77,8 @@ impl Decoder<'_> {
         let mut part = || parts.next()?.ok();
         let name = part().and_then(Item::bytes).ok_or_else(bad)?;
         let fid = part().filter(|fid| fid.code == code::USHORT).ok_or_else(bad)?.bits() as u16;
-        let key = self.dictionary.key(fid, name.strip_suffix(b"\0").unwrap_or(name))?;
+        let key =
+            self.dictionary.start_field(fid, name.strip_suffix(b"\0").unwrap_or(name), out)?;
         let value = part().ok_or_else(bad)?;
         match value.code {
             code::DOUBLE => match part() {
@@ -249,7 +250,7 @@ fn put_message(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
 fn put_fields(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
     put_counted(out, |out| {
         fields.fold(0, |count, field| {
-            let (fid, name) = label(field.key, dictionary);
+            let (fid, name) = label(&field, dictionary);
             put_field(out, fid, name, |out| put_value(&field, dictionary, out));
             count + 1
         })

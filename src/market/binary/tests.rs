@@ -33,7 +33,7 @@ fn type_name(kind: Type) -> String {
 /// Fields in the form of the recorded cases.
 fn recorded(fields: Fields<'_>, dictionary: &Dictionary) -> Json {
     let describe = |field: Field<'_>| {
-        let (fid, name) = dictionary.spelling(field.key);
+        let (fid, name) = dictionary.spelling(&field);
         let name = Some(str::from_utf8(name).unwrap()).filter(|name| !name.is_empty());
         json!({"fid": fid, "name": name, "type": type_name(field.kind), "value": recorded_value(field, dictionary)})
     };
@@ -122,7 +122,7 @@ fn payloads_that_the_library_misreads_read_as_written() {
 fn converted(json: &Json, encoding: Encoding, dictionary: &Dictionary) -> (String, Json) {
     let packed = decoded(&encoded(&pack(json, dictionary), encoding, dictionary), dictionary);
     let types = Fields::new(&packed)
-        .map(|field| format!("{}:{}", dictionary.spelling(field.key).0, type_name(field.kind)));
+        .map(|field| format!("{}:{}", dictionary.spelling(&field).0, type_name(field.kind)));
     (types.collect::<Vec<_>>().join(" "), unpack(&packed, dictionary))
 }
 

@@ -10,7 +10,7 @@ use base64::Engine;
 
 use super::vector_of;
 use crate::market::dictionary::Dictionary;
-use crate::market::field::{Field, Fields, Key, Type, put, put_with};
+use crate::market::field::{Field, Fields, Key, Type, put, put_label, put_with};
 use crate::market::header::{MsgType, Status};
 use crate::market::value::{Number, Price, Time};
 use crate::market::{json, known};
@@ -39,6 +39,11 @@ fn message(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
     for field in fields.clone() {
         let Field { key, kind, bytes, .. } = field;
         let is_known = key.id < known::BOOK_CONTENT.end;
+        // To the broker, a null among the fields that it reads is an absent field.
+        if kind == Type::NULL && is_known {
+            continue;
+        }
+        put_label(out, &field);
         match kind {
             _ if holds_levels_or_entries(&field, dictionary)
                 && field.messages().next().is_some() =>
@@ -57,16 +62,14 @@ fn message(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
                 put_with(out, key, kind, |out| message(Fields::new(bytes), dictionary, out))
             }
             Type::VECTOR_MSG => messages(key, field.messages(), dictionary, out),
-            Type::LIST => list(&field, dictionary, out),
-            // To the broker, a null among the fields that it reads is an absent field.
-            Type::NULL if is_known => {}
+            Type::LIST => list(&field.unlabelled(), dictionary, out),
             _ => {
                 // The book writes its own counts and sizes as I64, by name.
                 let untyped =
                     matches!(kind, Type::NUMBER | Type::STRING) || (is_known && kind == Type::I64);
-                let by_name = untyped && dictionary.spelling(key).0 == 0;
+                let by_name = untyped && dictionary.spelling(&field).0 == 0;
                 let declared = by_name.then(|| dictionary.declared_type(key)).flatten();
-                scalar(&field, declared, out);
+                scalar(&field.unlabelled(), declared, out);
             }
         }
     }
@@ -82,7 +85,7 @@ fn holds_levels_or_entries(field: &Field<'_>, dictionary: &Dictionary) -> bool {
     ];
     ids.contains(&field.key.id)
         && matches!(field.kind, Type::MSG | Type::VECTOR_MSG | Type::LIST)
-        && dictionary.spelling(field.key).0 == 0
+        && dictionary.spelling(field).0 == 0
 }
 
 fn messages<'a>(
@@ -106,6 +109,13 @@ fn scalar(field: &Field<'_>, declared: Option<Type>, out: &mut Vec<u8>) {
     };
     if let Some(code) = code {
         return put(out, field.key, Type::U8, &[code]);
+    }
+    // OpenMAMDA skips an entry whose id is no string.
+    if field.key.id == known::ENTRY_ID
+        && field.kind == Type::NUMBER
+        && let Some(id) = field.entry_id()
+    {
+        return put(out, field.key, Type::STRING, &id);
     }
     // OpenMAMDA reads a level's price as 0 if it has an integer type.
     let is_level_price = field.key.id == known::PL_PRICE

@@ -1,30 +1,37 @@
 //! Applying a message to a book as OpenMAMDA's listener does, quirks included: a late joiner must
 //! end up with the book that an early one built from the same messages.
 
-use std::collections::btree_map::Entry as Slot;
+use smallvec::SmallVec;
 
 use super::changes::{Action, EntryChange, LevelChange};
-use super::message::{BookFields, EntryFields, LevelFields};
-use super::{Book, BookError, Level, MAX_LEVELS, Side, price_key, round_price};
-use crate::market::field::{Field, Fields, Key, put};
+use super::level::Rank;
+use super::message::{BookFields, Children, EntryFields, EntryId, Form, Kept, LevelFields};
+use super::{Book, BookError, Level, MAX_LEVELS, Side, Summary};
+use crate::market::field::Fields;
 use crate::market::known;
 use crate::market::value::Number;
 
 /// `wBookType` values: levels exist only through their entries, and entries are ignored.
 const BY_ENTRY: i64 = 1;
 const BY_LEVEL: i64 = 2;
+/// The part of itself by which rounding may move a price. Less is a double's noise.
+const TOLERANCE: f64 = 1e-6;
 
-/// What a message held that is legal but probably not meant.
+/// What a message held that OpenMAMDA takes, but probably not as it was meant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Applied {
     /// An entry had a size but no action, which makes it a delete.
     pub implied_delete: bool,
+    /// Rounding moved a price so far that it may now be its neighbour's.
+    pub lost_precision: bool,
+    /// An entry's id was a number, which the book holds as its digits.
+    pub numeric_id: bool,
 }
 
 /// The reading state of one message.
 struct Pass<'a> {
     book_type: i64,
-    book_time: Option<Field<'a>>,
+    book_time: Kept<'a>,
     level: LevelFields<'a>,
     /// Cleared only when an entry is used, so a skipped level's flat entry passes to the next.
     entry: EntryFields<'a>,
@@ -36,88 +43,109 @@ struct Pass<'a> {
 impl Book {
     /// Applies the levels of an update, or of an image to an empty book.
     /// After an error, the levels before the bad one stay applied.
+    #[inline(never)]
     pub fn apply(&mut self, message: Fields<'_>, is_image: bool) -> Result<Applied, BookError> {
         let fields = BookFields::read(message.clone());
         let mut pass = Pass {
             book_type: fields.book_type,
-            book_time: fields.time(),
+            book_time: fields.time,
             level: LevelFields::default(),
             entry: EntryFields::default(),
             applied: Applied::default(),
             entry_changes: self.changes.as_ref().map(|_| Vec::new()),
         };
-        for market in fields.market_orders.iter().flatten().flat_map(|f| f.messages().take(1)) {
-            pass.level.read(market, &mut pass.entry)?;
-            self.apply_market_level(&mut pass)?;
-            pass.level = LevelFields::default();
+        if fields.market_orders != [None, None] {
+            self.apply_market_orders(fields.market_orders, &mut pass)?;
         }
-        let levels = &fields.levels;
-        if levels.count == Some(0) {
+        let form = fields.levels.form;
+        if fields.levels.count == Some(0) {
             return Ok(pass.applied);
         }
-        if levels.is_flat() && !is_image {
-            pass.level.read(message, &mut pass.entry)?;
+        let mut levels = fields.levels.iter(known::NUMBERED_LEVELS);
+        let is_flat_update = matches!(form, Form::Flat) && !is_image;
+        let mut next = if is_flat_update { Some(Ok(message)) } else { levels.next() };
+        while let Some(level) = next {
+            pass.level.read(level?, &mut pass.entry)?;
             self.apply_level(&mut pass)?;
-        }
-        levels.for_each(known::NUMBERED_LEVELS, |level| {
+            next = levels.next();
             // In the numbered form, a level's fields are the defaults of the next.
-            if levels.vector.is_some() {
+            if next.is_some() && matches!(form, Form::Vector(_)) {
                 pass.level = LevelFields::default();
             }
-            pass.level.read(level, &mut pass.entry)?;
-            self.apply_level(&mut pass)
-        })?;
+        }
         Ok(pass.applied)
     }
 
+    #[inline(always)]
     fn apply_level(&mut self, pass: &mut Pass<'_>) -> Result<(), BookError> {
-        let full = self.levels[0].len() + self.levels[1].len() >= MAX_LEVELS;
-        let price = round_price(pass.level.price);
-        let side = pass.side()?;
-        let mut before = None;
-        let mut slot = match self.levels[side as usize].entry(price_key(price)) {
-            Slot::Occupied(slot) => {
-                before = self.changes.as_ref().map(|_| slot.get().summary());
-                self.bytes -= slot.get().footprint();
-                slot
-            }
-            Slot::Vacant(_) if !pass.may_create_level() => return Ok(()),
-            Slot::Vacant(_) if full => return Err(BookError::TooManyLevels),
-            Slot::Vacant(slot) => slot.insert_entry(Level::new(price)),
+        let side = pass.level.side()?;
+        let price = self.round(pass.level.price);
+        pass.applied.lost_precision |=
+            (price - pass.level.price).abs() > pass.level.price.abs() * TOLERANCE;
+        let is_full = self.level_count() >= MAX_LEVELS;
+        let ladder = &mut self.ladders[side as usize];
+        let (place, found) = ladder.find(Rank::of(side, price));
+        let mut new = None;
+        let before = self.changes.as_ref().and_then(|_| Some(found.as_ref()?.summary()));
+        let level = match found {
+            Some(level) => level,
+            None if !pass.may_create_level() => return Ok(()),
+            None if is_full => return Err(BookError::TooManyLevels),
+            None => new.insert(Level::new(side, price)),
         };
-        let kept = pass.update(slot.get_mut());
+        self.level_bytes -= level.heap_bytes();
+        let kept = pass.update(level);
+        let after = (kept != Ok(false)).then_some(&*level);
+        self.level_bytes += after.map_or(0, Level::heap_bytes);
         if let Some(changes) = &mut self.changes {
-            let after = (kept != Ok(false)).then(|| slot.get());
-            changes.push(LevelChange::new(side, false, before, after, pass.take_entry_changes()));
+            changes.push(pass.change(side, false, before, after));
         }
-        if kept == Ok(false) {
-            slot.remove();
-        } else {
-            self.bytes += slot.get().footprint();
+        match (new, kept) {
+            (Some(_), Ok(false)) => {}
+            (Some(level), _) => ladder.insert(place, level),
+            (None, Ok(false)) => ladder.remove(place),
+            (None, _) => {}
         }
         kept.map(drop)
     }
 
+    #[cold]
+    fn apply_market_orders<'a>(
+        &mut self,
+        vectors: [Option<&'a [u8]>; 2],
+        pass: &mut Pass<'a>,
+    ) -> Result<(), BookError> {
+        for vector in vectors.into_iter().flatten() {
+            let first = Children { form: Form::Vector(vector), count: Some(1) };
+            for level in first.iter(0..0) {
+                pass.level.read(level?, &mut pass.entry)?;
+                self.apply_market_level(pass)?;
+                pass.level = LevelFields::default();
+            }
+        }
+        Ok(())
+    }
+
     fn apply_market_level(&mut self, pass: &mut Pass<'_>) -> Result<(), BookError> {
-        let side = pass.side()?;
+        let side = pass.level.side()?;
         let slot = &mut self.market_orders[side as usize];
         let before = slot.as_ref().map(Level::summary);
-        self.bytes -= slot.as_ref().map_or(0, Level::footprint);
-        let mut level = slot.take().unwrap_or_else(|| Level::new(0.0));
-        level.price = pass.level.price;
+        let mut level = slot.take().unwrap_or_else(|| Level::new(side, 0.0));
+        self.level_bytes -= level.heap_bytes();
+        level.rank = Rank::of(side, pass.level.price);
         let kept = pass.update(&mut level);
         if kept != Ok(false) {
-            self.bytes += slot.insert(level).footprint();
+            self.level_bytes += slot.insert(level).heap_bytes();
         }
         if let Some(changes) = &mut self.changes {
-            let entries = pass.take_entry_changes();
-            changes.push(LevelChange::new(side, true, before, slot.as_ref(), entries));
+            changes.push(pass.change(side, true, before, slot.as_ref()));
         }
         kept.map(drop)
     }
 }
 
 /// A level while its entries are applied.
+#[derive(Default)]
 struct Sizing {
     /// The level's size by its last entry, for a message without `wPlSize`.
     derived: Option<Number>,
@@ -125,105 +153,129 @@ struct Sizing {
 }
 
 impl Pass<'_> {
-    fn side(&self) -> Result<Side, BookError> {
-        match self.level.side {
-            b'B' => Ok(Side::Bid),
-            b'A' => Ok(Side::Ask),
-            _ => Err(BookError::BadSide),
-        }
-    }
-
     #[cold]
-    fn record_entry(&mut self, id: &[u8], action: Action, entry: &EntryFields<'_>) {
+    fn record_entry(&mut self, id: &[u8], action: Action) {
+        let none = EntryFields::default();
+        let entry = if action == Action::Delete { &none } else { &self.entry };
         let moves = action == Action::Add || entry.action == Some(b'U');
-        let mut change = EntryChange {
+        let mut details = SmallVec::<[u8; 64]>::new();
+        entry.put_details(&mut details);
+        let change = EntryChange {
             id: id.into(),
             action,
             size: entry.size.unwrap_or(Number::ZERO),
             position: if moves { entry.position } else { 0 },
-            details: Vec::new(),
+            details: details.into_vec(),
         };
-        entry.put_details(&mut change.details);
         self.entry_changes.get_or_insert_default().push(change);
     }
 
-    fn take_entry_changes(&mut self) -> Vec<EntryChange> {
-        self.entry_changes.as_mut().map(std::mem::take).unwrap_or_default()
+    #[cold]
+    fn change(
+        &mut self,
+        side: Side,
+        is_market: bool,
+        before: Option<Summary>,
+        after: Option<&Level>,
+    ) -> LevelChange {
+        let entries = self.entry_changes.as_mut().map(std::mem::take).unwrap_or_default();
+        LevelChange::new(side, is_market, before, after, entries)
     }
 
+    #[inline(always)]
     fn may_create_level(&self) -> bool {
-        self.level.action != b'D' && !(self.book_type == BY_ENTRY && self.entry.is_delete())
+        !self.level.is_delete && !(self.book_type == BY_ENTRY && self.entry.is_delete())
     }
 
     /// Applies the current level's fields, and says whether the level is still there.
+    #[inline(always)]
     fn update(&mut self, level: &mut Level) -> Result<bool, BookError> {
-        let mut sizing = Sizing { derived: None, emptied: false };
-        if self.book_type != BY_LEVEL && self.level.entries.count != Some(0) {
+        let mut sizing = Sizing::default();
+        let has_entries = !matches!(self.level.entries.form, Form::Flat) || self.entry.id.is_some();
+        if has_entries && self.book_type != BY_LEVEL && self.level.entries.count != Some(0) {
             self.apply_entries(level, &mut sizing)?;
         }
-        if self.level.action == b'D' || sizing.emptied {
+        if self.level.is_delete || sizing.emptied {
             return Ok(false);
         }
-        level.size = at_least_zero(self.level.size.or(sizing.derived).unwrap_or(Number::ZERO));
+        level.set_size(self.level.size.or(sizing.derived).unwrap_or(Number::ZERO));
         level.hints = self.level.hints.or(level.hints);
-        let entries = level.entries.as_ref().map_or(0, |entries| entries.count());
-        level.num_entries =
-            if self.book_type == BY_ENTRY { entries as u32 } else { self.level.num_entries };
-        if let Some(time) = self.level.time.or(self.book_time) {
-            level.time.clear();
-            put(&mut level.time, Key::known(known::PL_TIME), time.kind, time.bytes);
+        level.num_entries = match self.book_type {
+            BY_ENTRY => level.detail.as_ref().map_or(0, |detail| detail.entries.count() as u32),
+            _ => self.level.num_entries,
+        };
+        let is_kept = level.is_visible() || level.has_entries();
+        let time = self.level.time.or(self.book_time);
+        if time.is_some() && is_kept {
+            let kept = &mut level.detail.get_or_insert_default().time;
+            kept.clear();
+            time.put(known::PL_TIME, kept);
         }
-        // A level of size 0 is only hidden, which matters while it has entries to show again.
-        let has_places = level.entries.as_ref().is_some_and(|entries| !entries.is_empty());
-        Ok(level.size != Number::ZERO || has_places)
+        Ok(is_kept)
     }
 
+    #[inline(never)]
     fn apply_entries(&mut self, level: &mut Level, sizing: &mut Sizing) -> Result<(), BookError> {
-        if self.level.entries.is_flat() {
-            return match self.entry.id {
-                Some(_) => self.apply_entry(level, sizing),
-                None => Ok(()),
-            };
+        if matches!(self.level.entries.form, Form::Flat) {
+            return self.use_entry(level, sizing);
         }
-        self.level.entries.clone().for_each(known::NUMBERED_ENTRIES, |entry| {
-            self.entry.read(entry)?;
-            self.apply_entry(level, sizing)
-        })
+        for entry in self.level.entries.iter(known::NUMBERED_ENTRIES) {
+            self.entry.read(entry?)?;
+            self.use_entry(level, sizing)?;
+        }
+        Ok(())
     }
 
-    fn apply_entry(&mut self, level: &mut Level, sizing: &mut Sizing) -> Result<(), BookError> {
-        let mut entry = std::mem::take(&mut self.entry);
-        let Some(id) = entry.id.filter(|id| !id.is_empty()) else { return Ok(()) };
-        let size = entry.size.unwrap_or(Number::ZERO);
-        let entries = level.entries.get_or_insert_default();
-        if !entry.is_delete() {
-            entry.time = entry.time.or(self.level.time);
-            let count = entries.count();
-            let previous = entries.set(id, size, &entry)?;
-            if self.entry_changes.is_some() {
-                let action = if entries.count() > count { Action::Add } else { Action::Update };
-                self.record_entry(id, action, &entry);
+    #[inline(always)]
+    fn use_entry(&mut self, level: &mut Level, sizing: &mut Sizing) -> Result<(), BookError> {
+        match self.entry.id {
+            None | Some(EntryId::Text([])) => {}
+            Some(EntryId::Text(id)) => self.apply_entry(id, level, sizing)?,
+            Some(EntryId::Number(packed)) => {
+                let id = Fields::new(packed).next().and_then(|field| field.entry_id());
+                self.applied.numeric_id = true;
+                self.apply_entry(&id.ok_or(BookError::BadEntryId)?, level, sizing)?;
             }
-            sizing.derived = Some(level.size.adjusted(size, previous));
+        }
+        self.entry = EntryFields::default();
+        Ok(())
+    }
+
+    #[inline]
+    fn apply_entry(
+        &mut self,
+        id: &[u8],
+        level: &mut Level,
+        sizing: &mut Sizing,
+    ) -> Result<(), BookError> {
+        let size = self.entry.size.unwrap_or(Number::ZERO);
+        let level_size = level.size();
+        let entries = &mut level.detail.get_or_insert_default().entries;
+        if !self.entry.is_delete() {
+            self.entry.time = self.entry.time.or(self.level.time);
+            let previous = entries.set(id, size, &self.entry)?;
+            if self.entry_changes.is_some() {
+                self.record_entry(
+                    id,
+                    if previous.is_some() { Action::Update } else { Action::Add },
+                );
+            }
+            sizing.derived = Some(level_size.adjusted(size, previous.unwrap_or(Number::ZERO)));
             return Ok(());
         }
-        self.applied.implied_delete |= entry.action.is_none() && size.to_f64() != 0.0;
+        self.applied.implied_delete |= self.entry.action.is_none() && size.to_f64() != 0.0;
         match entries.remove(id) {
             Some(previous) => {
                 if self.entry_changes.is_some() {
-                    self.record_entry(id, Action::Delete, &EntryFields::default());
+                    self.record_entry(id, Action::Delete);
                 }
-                sizing.derived = Some(level.size.adjusted(size, previous));
+                sizing.derived = Some(level_size.adjusted(size, previous));
                 sizing.emptied |= self.book_type == BY_ENTRY && entries.count() == 0;
-                level.size = at_least_zero(level.size.adjusted(Number::ZERO, size));
+                level.set_size(level_size.adjusted(Number::ZERO, size));
             }
-            None if self.book_type == BY_ENTRY => sizing.derived = Some(level.size),
+            None if self.book_type == BY_ENTRY => sizing.derived = Some(level_size),
             None => {}
         }
         Ok(())
     }
-}
-
-fn at_least_zero(size: Number) -> Number {
-    if size.to_f64() < 1e-11 { Number::ZERO } else { size }
 }

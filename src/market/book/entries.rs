@@ -1,149 +1,187 @@
 //! The orders at one price.
 
+use std::hash::{BuildHasher, Hasher};
+
+use hashbrown::HashTable;
 use slab::Slab;
 use smallvec::SmallVec;
 
 use super::message::EntryFields;
 use super::queue::{BLANK, Queue, Slot};
 use super::{BookError, MAX_ENTRIES, MAX_PADDING};
-use crate::market::field::{Key, Type, put, put_with};
-use crate::market::known;
+use crate::market::dictionary::Dictionary;
+use crate::market::field::{Fields, Key, Type, put, put_with};
 use crate::market::value::Number;
-
-/// Up to this many entries, searching them beats keeping an index.
-const INDEX_FROM: usize = 16;
-
-type Id = SmallVec<[u8; 16]>;
+use crate::market::{decimal, json, known};
+use crate::short;
 
 #[derive(Debug)]
 struct Entry {
-    id: Id,
+    /// The id, and then the packed time, status and reason, as far as they were given.
+    text: SmallVec<[u8; 48]>,
+    id_len: usize,
     size: Number,
-    /// Packed time, status and reason, as far as they were given.
-    details: Vec<u8>,
 }
 
 #[derive(Debug, Default)]
 pub struct Entries {
     slots: Slab<Entry>,
     queue: Queue,
-    /// Each id's slot, once there have been more than [`INDEX_FROM`] entries.
-    index: Option<foldhash::HashMap<Id, Slot>>,
-    heap_bytes: usize,
+    /// Slots, by the hash of their ids.
+    index: HashTable<Slot>,
+    hasher: foldhash::fast::RandomState,
+    /// The sum of every entry's `heap_bytes`.
+    spilled_bytes: usize,
 }
 
 impl Entry {
-    fn heap_bytes(&self) -> usize {
-        self.details.capacity() + if self.id.spilled() { 2 * self.id.len() } else { 0 }
+    #[inline(always)]
+    fn id(&self) -> &[u8] {
+        &self.text[..self.id_len]
     }
 
-    fn set_details(&mut self, fields: &EntryFields<'_>) {
-        self.details.clear();
-        fields.put_details(&mut self.details);
+    fn details(&self) -> &[u8] {
+        &self.text[self.id_len..]
+    }
+
+    #[inline(always)]
+    fn heap_bytes(&self) -> usize {
+        if self.text.spilled() { self.text.capacity() } else { 0 }
     }
 }
 
+#[inline(always)]
+fn hash(hasher: &impl BuildHasher, id: &[u8]) -> u64 {
+    let mut hasher = hasher.build_hasher();
+    hasher.write(id);
+    hasher.finish()
+}
+
 impl Entries {
+    #[inline]
     pub fn count(&self) -> usize {
         self.slots.len()
     }
 
     /// Whether there is neither an entry nor a blank.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.queue.len() == 0
     }
 
-    pub fn footprint(&self) -> usize {
-        size_of::<Self>()
-            + self.slots.capacity() * size_of::<Entry>()
-            + self.queue.heap_bytes()
-            + self.index.as_ref().map_or(0, |index| index.capacity()) * size_of::<(Id, Slot)>()
-            + self.heap_bytes
-    }
-
-    fn find(&self, id: &[u8]) -> Option<Slot> {
-        match &self.index {
-            Some(index) => index.get(id).copied(),
-            None => self.slots.iter().find(|(_, entry)| *entry.id == *id).map(|(at, _)| at as Slot),
-        }
+    /// An estimate. It goes by the room for entries, so that most changes leave it as it is.
+    #[inline]
+    pub fn heap_bytes(&self) -> usize {
+        /// An entry's share of the index and the queue, which are about half full.
+        const BOOKKEEPING: usize = 6 * size_of::<Slot>();
+        let blanks = self.queue.len() - self.slots.len();
+        self.slots.capacity() * (size_of::<Entry>() + BOOKKEEPING)
+            + blanks * 2 * size_of::<Slot>()
+            + self.spilled_bytes
     }
 
     /// Adds or updates an entry, and returns the size that it had.
+    #[inline(always)]
     pub fn set(
         &mut self,
         id: &[u8],
         size: Number,
         fields: &EntryFields<'_>,
-    ) -> Result<Number, BookError> {
-        let Some(slot) = self.find(id) else {
-            let mut entry = Entry { id: id.into(), size, details: Vec::new() };
-            entry.set_details(fields);
-            return self.insert(entry, fields.position).map(|()| Number::ZERO);
+    ) -> Result<Option<Number>, BookError> {
+        let hash = hash(&self.hasher, id);
+        let found = self.index.find(hash, |&slot| short::equal(self.slots[slot as usize].id(), id));
+        let Some(&slot) = found else {
+            return self.insert(id, hash, size, fields).map(|()| None);
         };
         let entry = &mut self.slots[slot as usize];
-        self.heap_bytes -= entry.heap_bytes();
-        entry.set_details(fields);
-        self.heap_bytes += entry.heap_bytes();
+        self.spilled_bytes -= entry.heap_bytes();
+        entry.text.truncate(entry.id_len);
+        fields.put_details(&mut entry.text);
+        self.spilled_bytes += entry.heap_bytes();
         if fields.action == Some(b'U') && fields.position != 0 {
             self.queue.shift(slot, fields.position - 1);
         }
-        Ok(std::mem::replace(&mut entry.size, size))
+        Ok(Some(std::mem::replace(&mut entry.size, size)))
     }
 
-    /// Inserts at `position`, counted from 1, or at the end for 0.
-    fn insert(&mut self, entry: Entry, position: usize) -> Result<(), BookError> {
-        let len = self.queue.len();
-        let at = position.checked_sub(1).unwrap_or(len);
-        if at > len + MAX_PADDING {
+    /// Inserts at the entry's position, counted from 1, or at the end for 0.
+    #[inline(always)]
+    fn insert(
+        &mut self,
+        id: &[u8],
+        id_hash: u64,
+        size: Number,
+        fields: &EntryFields<'_>,
+    ) -> Result<(), BookError> {
+        let Self { slots, queue, index, hasher, spilled_bytes } = self;
+        let at = fields.position.checked_sub(1).unwrap_or(queue.len());
+        if at > queue.len() + MAX_PADDING {
             return Err(BookError::PositionTooFar);
         }
-        if len.max(at) >= MAX_ENTRIES {
+        if queue.len().max(at) >= MAX_ENTRIES {
             return Err(BookError::TooManyEntries);
         }
-        self.heap_bytes += entry.heap_bytes();
-        let slot = self.slots.insert(entry) as Slot;
-        self.queue.place(slot, at);
-        if let Some(index) = &mut self.index {
-            index.insert(self.slots[slot as usize].id.clone(), slot);
-        } else if self.slots.len() > INDEX_FROM {
-            let ids = self.slots.iter().map(|(at, entry)| (entry.id.clone(), at as Slot));
-            self.index = Some(ids.collect());
-        }
+        let mut entry = Entry { text: SmallVec::from_slice(id), id_len: id.len(), size };
+        fields.put_details(&mut entry.text);
+        *spilled_bytes += entry.heap_bytes();
+        let slot = slots.insert(entry) as Slot;
+        queue.place(slot, at);
+        index.insert_unique(id_hash, slot, |&slot| hash(hasher, slots[slot as usize].id()));
         Ok(())
     }
 
     /// Removes an entry, and returns the size that it had.
+    #[inline(always)]
     pub fn remove(&mut self, id: &[u8]) -> Option<Number> {
-        let slot = match &mut self.index {
-            Some(index) => index.remove(id)?,
-            None => self.find(id)?,
-        };
+        let is_it = |&slot: &Slot| short::equal(self.slots[slot as usize].id(), id);
+        let (slot, _) = self.index.find_entry(hash(&self.hasher, id), is_it).ok()?.remove();
         self.queue.remove(slot);
         let entry = self.slots.remove(slot as usize);
-        self.heap_bytes -= entry.heap_bytes();
+        self.spilled_bytes -= entry.heap_bytes();
         Some(entry.size)
     }
 
-    /// Appends the entries in order. One that follows blanks carries its position, which makes
-    /// the reader pad in the same way.
+    /// The entries in order. One that follows blanks comes with its position, which makes the
+    /// reader pad in the same way.
+    fn in_order(&self) -> impl Iterator<Item = (&Entry, Option<i32>)> {
+        let mut before = 0;
+        self.queue.iter().zip(1..).filter_map(move |(slot, position)| {
+            let follows_blank = std::mem::replace(&mut before, slot) == BLANK;
+            (slot != BLANK).then(|| (&self.slots[slot as usize], follows_blank.then_some(position)))
+        })
+    }
+
+    /// Appends the entries as the elements of a vector.
     pub fn write(&self, out: &mut Vec<u8>) {
-        let mut after_blank = false;
-        for (slot, position) in self.queue.iter().zip(1_i32..) {
-            if slot == BLANK {
-                after_blank = true;
-                continue;
-            }
-            let entry = &self.slots[slot as usize];
+        for (entry, position) in self.in_order() {
             put_with(out, Key::NONE, Type::MSG, |out| {
-                put(out, Key::known(known::ENTRY_ID), Type::STRING, &entry.id);
+                put(out, Key::known(known::ENTRY_ID), Type::STRING, entry.id());
                 entry.size.put(out, Key::known(known::ENTRY_SIZE));
                 put(out, Key::known(known::ENTRY_ACTION), Type::CHAR, b"A");
-                if std::mem::take(&mut after_blank) {
-                    let key = Key::known(known::ENTRY_POSITION);
-                    put(out, key, Type::I32, &position.to_le_bytes());
+                if let Some(position) = position {
+                    put(out, Key::known(known::ENTRY_POSITION), Type::I32, &position.to_le_bytes());
                 }
-                out.extend_from_slice(&entry.details);
+                out.extend_from_slice(entry.details());
             });
         }
+    }
+
+    /// Appends the JSON array of what [`Self::write`] does.
+    pub fn write_json(&self, dictionary: &Dictionary, out: &mut Vec<u8>) {
+        let start = out.len();
+        for (entry, position) in self.in_order() {
+            out.extend_from_slice(br#",{"wEntryId":"#);
+            json::string(entry.id(), out);
+            out.extend_from_slice(br#","wEntrySize":"#);
+            decimal::write(entry.size, out);
+            out.extend_from_slice(br#","wEntryAction":"A""#);
+            if let Some(position) = position {
+                out.extend_from_slice(br#","wEntryPosition":"#);
+                decimal::write(Number::Int(position.into()), out);
+            }
+            json::members(Fields::new(entry.details()), dictionary, out);
+            out.push(b'}');
+        }
+        json::close(b"[]", start, out);
     }
 }

@@ -1,40 +1,125 @@
 //! Reading the levels and entries out of a book message, with OpenMAMDA's defaults.
 
-use super::BookError;
-use crate::market::field::{Field, Fields, Key, Type, put};
-use crate::market::known;
-use crate::market::value::{Number, Value};
+use std::ops::Range;
 
-/// Sub-messages in the vector form, or in the older numbered form.
-#[derive(Clone, Debug, Default)]
+use smallvec::{Array, SmallVec};
+
+use super::{BookError, Side};
+use crate::market::field::{Field, Fields, Type};
+use crate::market::known;
+use crate::market::value::Number;
+
+/// A packed field that a book keeps without reading it, or nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Kept<'a>(Option<&'a [u8]>);
+
+impl<'a> Kept<'a> {
+    #[inline(always)]
+    fn new(field: Field<'a>) -> Self {
+        Self((field.kind != Type::NULL).then(|| field.unlabelled().packed))
+    }
+
+    #[inline(always)]
+    pub fn is_some(self) -> bool {
+        self.0.is_some()
+    }
+
+    #[inline(always)]
+    pub fn or(self, other: Self) -> Self {
+        Self(self.0.or(other.0))
+    }
+
+    /// Appends the field under one of [`known`]'s ids.
+    #[inline(always)]
+    pub fn put(self, id: u16, out: &mut SmallVec<impl Array<Item = u8>>) {
+        if let Some(packed) = self.0 {
+            let start = out.len();
+            out.extend_from_slice(packed);
+            out[start..start + 4].copy_from_slice([id.to_le_bytes(); 2].as_flattened());
+        }
+    }
+}
+
+/// How a message holds its levels, or a level its entries.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Form<'a> {
+    /// The fields of the only one lie among its parent's.
+    #[default]
+    Flat,
+    /// A list of sub-messages.
+    Vector(&'a [u8]),
+    /// The older form: each is a field of this parent, under a numbered name.
+    Numbered(&'a [u8]),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Children<'a> {
-    pub vector: Option<Field<'a>>,
+    pub form: Form<'a>,
     /// The count field. One placed before its vector is overridden by it.
-    pub count: Option<usize>,
-    /// The message that holds numbered sub-messages, if it has any.
-    pub numbered_in: Option<Fields<'a>>,
+    pub count: Option<u32>,
+}
+
+/// The sub-messages of a vector, or the one that the field itself holds, as a list.
+#[inline(always)]
+fn elements<'a>(field: &Field<'a>) -> &'a [u8] {
+    match field.kind {
+        Type::LIST | Type::VECTOR_MSG => field.bytes,
+        Type::NULL => &[],
+        kind if kind.is_vector() => field.bytes,
+        _ => field.packed,
+    }
 }
 
 impl<'a> Children<'a> {
-    fn set_vector(&mut self, field: Field<'a>) {
-        (self.vector, self.count) = (Some(field), None);
+    #[inline(always)]
+    fn set_vector(&mut self, field: &Field<'a>) {
+        *self = Self { form: Form::Vector(elements(field)), count: None };
     }
 
-    pub fn is_flat(&self) -> bool {
-        self.vector.is_none() && self.numbered_in.is_none()
-    }
-
-    pub fn for_each(
-        &self,
-        numbered: std::ops::Range<u16>,
-        each: impl FnMut(Fields<'a>) -> Result<(), BookError>,
-    ) -> Result<(), BookError> {
-        if let Some(vector) = self.vector {
-            return vector.messages().take(self.count.unwrap_or(usize::MAX)).try_for_each(each);
+    fn set_numbered(&mut self, parent: &'a [u8]) {
+        if !matches!(self.form, Form::Vector(_)) {
+            self.form = Form::Numbered(parent);
         }
-        let fields = self.numbered_in.clone().unwrap_or_default();
-        let children = fields.filter(|field| numbered.contains(&field.key.id));
-        children.flat_map(|field| field.messages()).try_for_each(each)
+    }
+
+    /// Each child's fields. `numbered` are the ids of the numbered form.
+    #[inline(always)]
+    pub fn iter(&self, numbered: Range<u16>) -> ChildIter<'a> {
+        let (list, rest, left) = match self.form {
+            Form::Flat => (&[][..], &[][..], 0),
+            Form::Vector(list) => (list, &[][..], self.count.unwrap_or(u32::MAX)),
+            Form::Numbered(parent) => (&[][..], parent, u32::MAX),
+        };
+        ChildIter { list: Fields::new(list), rest: Fields::new(rest), numbered, left }
+    }
+}
+
+pub struct ChildIter<'a> {
+    list: Fields<'a>,
+    /// In the numbered form, the parent's fields that are yet to be searched.
+    rest: Fields<'a>,
+    numbered: Range<u16>,
+    left: u32,
+}
+
+impl<'a> Iterator for ChildIter<'a> {
+    type Item = Result<Fields<'a>, BookError>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        self.left = self.left.checked_sub(1)?;
+        loop {
+            match self.list.next() {
+                Some(child) if child.kind == Type::MSG => {
+                    return Some(Ok(Fields::new(child.bytes)));
+                }
+                Some(_) => return Some(Err(BookError::NotAMessage)),
+                None => {
+                    let field = self.rest.find(|field| self.numbered.contains(&field.key.id))?;
+                    self.list = Fields::new(elements(&field));
+                }
+            }
+        }
     }
 }
 
@@ -42,35 +127,34 @@ impl<'a> Children<'a> {
 pub struct BookFields<'a> {
     pub book_type: i64,
     pub levels: Children<'a>,
-    pub market_orders: [Option<Field<'a>>; 2],
-    book_time: Option<Field<'a>>,
-    source_time: Option<Field<'a>>,
+    pub market_orders: [Option<&'a [u8]>; 2],
+    /// `wBookTime`, or else `wSrcTime`.
+    pub time: Kept<'a>,
 }
 
 impl<'a> BookFields<'a> {
     #[inline(always)]
     pub fn read(message: Fields<'a>) -> Self {
         let mut book = Self::default();
+        let mut source_time = Kept::default();
         for field in message.clone() {
             match field.key.id {
-                known::PRICE_LEVELS => book.levels.set_vector(field),
-                known::NUM_LEVELS => book.levels.count = field.whole(),
-                known::BOOK_TYPE => book.book_type = field.whole().unwrap_or(0),
-                known::BID_MARKET_ORDERS => book.market_orders[0] = Some(field),
-                known::ASK_MARKET_ORDERS => book.market_orders[1] = Some(field),
-                known::BOOK_TIME => book.book_time = Some(field),
-                known::SRC_TIME => book.source_time = Some(field),
+                ..known::BOOK_TIME => {}
+                known::PRICE_LEVELS => book.levels.set_vector(&field),
+                known::NUM_LEVELS => book.levels.count = field.small_whole(),
+                known::BOOK_TYPE => book.book_type = field.small_whole().unwrap_or(0),
+                known::BID_MARKET_ORDERS => book.market_orders[0] = Some(elements(&field)),
+                known::ASK_MARKET_ORDERS => book.market_orders[1] = Some(elements(&field)),
+                known::BOOK_TIME => book.time = Kept::new(field),
+                known::SRC_TIME => source_time = Kept::new(field),
                 id if known::NUMBERED_LEVELS.contains(&id) => {
-                    book.levels.numbered_in = Some(message.clone());
+                    book.levels.set_numbered(message.as_bytes());
                 }
                 _ => {}
             }
         }
+        book.time = book.time.or(source_time);
         book
-    }
-
-    pub fn time(&self) -> Option<Field<'a>> {
-        self.book_time.or(self.source_time)
     }
 }
 
@@ -78,24 +162,26 @@ impl<'a> BookFields<'a> {
 pub struct LevelFields<'a> {
     pub price: f64,
     pub hints: Option<u8>,
-    pub side: u8,
-    pub action: u8,
+    /// The letter.
+    side: u8,
+    pub is_delete: bool,
     pub size: Option<Number>,
     pub num_entries: u32,
-    pub time: Option<Field<'a>>,
+    pub time: Kept<'a>,
     pub entries: Children<'a>,
 }
 
 impl Default for LevelFields<'_> {
+    #[inline(always)]
     fn default() -> Self {
         Self {
             price: 0.0,
             hints: None,
             side: b'B',
-            action: b'A',
+            is_delete: false,
             size: None,
             num_entries: 1,
-            time: None,
+            time: Kept::default(),
             entries: Children::default(),
         }
     }
@@ -103,93 +189,122 @@ impl Default for LevelFields<'_> {
 
 impl<'a> LevelFields<'a> {
     /// Reads a level over what is here, and its flat entry's fields over `entry`.
-    #[inline]
+    #[inline(always)]
     pub fn read(
         &mut self,
         level: Fields<'a>,
         entry: &mut EntryFields<'a>,
     ) -> Result<(), BookError> {
-        self.entries.numbered_in = None;
-        for field in level.clone().filter(|field| field.kind != Type::NULL) {
+        if matches!(self.entries.form, Form::Numbered(_)) {
+            self.entries.form = Form::Flat;
+        }
+        for field in level.clone() {
             match field.key.id {
                 known::PL_PRICE => {
-                    self.price = finite(&field, "wPlPrice")?.to_f64();
-                    if let Value::Price(price) = field.value() {
-                        self.hints = Some(price.hints);
+                    self.price = finite(&field).ok_or(BookError::BadPrice)?.to_f64();
+                    if field.kind == Type::PRICE {
+                        self.hints = field.bytes.get(8).copied();
                     }
                 }
                 known::PL_SIDE => self.side = field.letter().unwrap_or(0),
-                known::PL_ACTION => self.action = field.letter().unwrap_or(0),
-                known::PL_SIZE => self.size = Some(finite(&field, "wPlSize")?),
+                known::PL_ACTION => {
+                    self.is_delete = action(&field).ok_or(BookError::BadLevelAction)? == b'D';
+                }
+                known::PL_SIZE => self.size = Some(finite(&field).ok_or(BookError::BadLevelSize)?),
+                _ if field.kind == Type::NULL && field.key.id < known::ENTRY_ID => {}
                 known::PL_NUM_ENTRIES => {
-                    self.num_entries = finite(&field, "wPlNumEntries")?.to_f64() as u32;
+                    let count = finite(&field).ok_or(BookError::BadNumEntries)?;
+                    self.num_entries = count.to_f64() as u32;
                 }
-                known::PL_NUM_ATTACH => self.entries.count = field.whole(),
-                known::PL_ENTRIES => self.entries.set_vector(field),
-                known::PL_TIME => self.time = Some(field),
-                id if known::NUMBERED_ENTRIES.contains(&id) => {
-                    self.entries.numbered_in = Some(level.clone());
+                known::PL_NUM_ATTACH => self.entries.count = field.small_whole(),
+                known::PL_ENTRIES => self.entries.set_vector(&field),
+                known::PL_TIME => self.time = Kept::new(field),
+                known::ENTRY_ID..=known::ENTRY_REASON => entry.read(Fields::new(field.packed))?,
+                id if known::NUMBERED_ENTRIES.contains(&id) && field.kind != Type::NULL => {
+                    self.entries.set_numbered(level.as_bytes());
                 }
-                _ => entry.take(field)?,
+                _ => {}
             }
         }
         Ok(())
     }
+
+    #[inline(always)]
+    pub fn side(&self) -> Result<Side, BookError> {
+        if !matches!(self.side, b'A' | b'B') {
+            return Err(BookError::BadSide);
+        }
+        Ok(std::hint::select_unpredictable(self.side == b'B', Side::Bid, Side::Ask))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum EntryId<'a> {
+    Text(&'a [u8]),
+    /// A packed field that holds a whole number.
+    Number(&'a [u8]),
 }
 
 #[derive(Debug, Default)]
 pub struct EntryFields<'a> {
-    pub id: Option<&'a [u8]>,
+    pub id: Option<EntryId<'a>>,
     /// An entry with no action is a delete.
     pub action: Option<u8>,
     pub size: Option<Number>,
     /// From 1; zero is none.
     pub position: usize,
-    pub time: Option<Field<'a>>,
-    pub status: Option<Field<'a>>,
-    pub reason: Option<Field<'a>>,
+    pub time: Kept<'a>,
+    status: Kept<'a>,
+    reason: Kept<'a>,
 }
 
 impl<'a> EntryFields<'a> {
+    #[inline(never)]
     pub fn read(&mut self, entry: Fields<'a>) -> Result<(), BookError> {
-        entry.filter(|field| field.kind != Type::NULL).try_for_each(|field| self.take(field))
-    }
-
-    #[inline]
-    fn take(&mut self, field: Field<'a>) -> Result<(), BookError> {
-        match field.key.id {
-            known::ENTRY_ID => self.id = (field.kind == Type::STRING).then_some(field.bytes),
-            known::ENTRY_ACTION => self.action = Some(field.letter().unwrap_or(0)),
-            known::ENTRY_SIZE => self.size = Some(finite(&field, "wEntrySize")?),
-            known::ENTRY_POSITION => self.position = field.whole().unwrap_or(0),
-            known::ENTRY_TIME => self.time = Some(field),
-            known::ENTRY_STATUS => self.status = Some(field),
-            known::ENTRY_REASON => self.reason = Some(field),
-            _ => {}
+        for field in entry {
+            match field.key.id {
+                known::ENTRY_ACTION => {
+                    self.action = Some(action(&field).ok_or(BookError::BadEntryAction)?);
+                }
+                known::ENTRY_SIZE => {
+                    self.size = Some(finite(&field).ok_or(BookError::BadEntrySize)?)
+                }
+                known::ENTRY_ID if field.kind == Type::STRING => {
+                    self.id = Some(EntryId::Text(field.bytes));
+                }
+                _ if field.kind == Type::NULL => {}
+                known::ENTRY_ID => self.id = Some(EntryId::Number(field.packed)),
+                known::ENTRY_POSITION => self.position = field.small_whole().unwrap_or(0),
+                known::ENTRY_TIME => self.time = Kept::new(field),
+                known::ENTRY_STATUS => self.status = Kept::new(field),
+                known::ENTRY_REASON => self.reason = Kept::new(field),
+                _ => {}
+            }
         }
         Ok(())
     }
 
     /// Appends the time, status and reason, as far as they were given.
-    pub fn put_details(&self, out: &mut Vec<u8>) {
-        let details = [
-            (known::ENTRY_TIME, self.time),
-            (known::ENTRY_STATUS, self.status),
-            (known::ENTRY_REASON, self.reason),
-        ];
-        for (id, field) in details {
-            if let Some(field) = field {
-                put(out, Key::known(id), field.kind, field.bytes);
-            }
-        }
+    #[inline(always)]
+    pub fn put_details(&self, out: &mut SmallVec<impl Array<Item = u8>>) {
+        self.time.put(known::ENTRY_TIME, out);
+        self.status.put(known::ENTRY_STATUS, out);
+        self.reason.put(known::ENTRY_REASON, out);
     }
 
+    #[inline(always)]
     pub fn is_delete(&self) -> bool {
         self.action.is_none_or(|action| action == b'D')
     }
 }
 
+/// OpenMAMDA's letters are add, update, delete and unknown. It takes anything else for an add.
 #[inline(always)]
-fn finite(field: &Field<'_>, name: &'static str) -> Result<Number, BookError> {
-    field.number().filter(|number| number.to_f64().is_finite()).ok_or(BookError::NotANumber(name))
+fn action(field: &Field<'_>) -> Option<u8> {
+    field.letter().filter(|letter| matches!(letter, b'A' | b'U' | b'D' | b'Z'))
+}
+
+#[inline(always)]
+fn finite(field: &Field<'_>) -> Option<Number> {
+    field.number().filter(|number| !matches!(number, Number::Float(value) if !value.is_finite()))
 }

@@ -13,7 +13,7 @@ pub const BLANK: Slot = Slot::MAX;
 
 const SHORTEST_RUN: usize = 64;
 
-type Run = SmallVec<[Slot; 4]>;
+type Run = SmallVec<[Slot; 8]>;
 
 #[derive(Debug, Default)]
 pub struct Queue {
@@ -28,18 +28,17 @@ impl Queue {
         self.len
     }
 
-    /// An estimate: vectors are about half full.
-    pub fn heap_bytes(&self) -> usize {
-        (2 * self.len + self.run_of.capacity()) * size_of::<Slot>()
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = Slot> {
         self.runs.iter().flatten().copied()
     }
 
     /// Puts a new slot at position `at`, counted from 0. It fills a blank that is there, and blanks
     /// are made up to a position beyond the end.
+    #[inline]
     pub fn place(&mut self, slot: Slot, at: usize) {
+        if at == self.len {
+            return self.push(slot);
+        }
         match self.locate(at) {
             Some((run, offset)) if self.runs[run][offset] == BLANK => {
                 self.runs[run][offset] = slot;
@@ -62,6 +61,7 @@ impl Queue {
         }
     }
 
+    #[inline]
     pub fn remove(&mut self, slot: Slot) {
         let run = &mut self.runs[self.run_of.get(slot as usize).map_or(0, |&run| run as usize)];
         run.remove(run.iter().position(|&other| other == slot).expect("a slot is in its run"));
@@ -90,6 +90,7 @@ impl Queue {
         }
     }
 
+    #[inline]
     fn push(&mut self, slot: Slot) {
         if self.runs.last().is_none_or(|last| last.len() >= self.run_len()) {
             // Removals leave runs short or empty.

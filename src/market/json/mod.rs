@@ -5,7 +5,7 @@ mod read;
 mod write;
 
 pub use read::{decode, is_number};
-pub use write::{MemberName, encode};
+pub use write::{MemberName, close, encode, members, string};
 
 /// Holds the reader and writer to serde_json's view of the same bytes.
 #[cfg(any(test, fuzzing))]
@@ -16,10 +16,14 @@ pub fn fuzz(bytes: &[u8]) {
 
     static DICTIONARY: std::sync::LazyLock<Dictionary> =
         std::sync::LazyLock::new(Dictionary::standard);
+    // Some of the tests' names have keys, and so can be guessed.
+    for name in ["a", "b", "ab", "\"", "é"] {
+        DICTIONARY.key(0, name.as_bytes()).unwrap();
+    }
     let (mut packed, mut written) = (Vec::new(), Vec::new());
     let theirs = serde_json::from_slice::<serde_json::Map<String, Value>>(bytes);
     match (decode(bytes, &DICTIONARY, &mut packed), theirs) {
-        (Ok(()), Ok(theirs)) => {
+        (Ok(_), Ok(theirs)) => {
             encode(Fields::new(&packed), &DICTIONARY, &mut written);
             let ours: Value = serde_json::from_slice(&written).unwrap();
             // Types, statuses, sides and actions are rewritten as names on purpose.
@@ -28,7 +32,7 @@ pub fn fuzz(bytes: &[u8]) {
                 assert_eq!(ours, Value::Object(theirs));
             }
         }
-        (Ok(()), Err(error)) => assert!(error.to_string().contains("out of range"), "{error}"),
+        (Ok(_), Err(error)) => assert!(error.to_string().contains("out of range"), "{error}"),
         (Err(error), Ok(_)) => assert!(!matches!(error, DecodeError::Malformed { .. }), "{error}"),
         (Err(_), Err(_)) => {}
     }
@@ -64,6 +68,12 @@ mod tests {
     }
 
     #[test]
+    fn a_text_that_packs_to_many_times_its_size_is_read_whole() {
+        let json = format!(r#"{{"a":[{}[]],"b":{{}}}}"#, "[],0,{},".repeat(500));
+        assert_eq!(rewritten(&json).unwrap(), json);
+    }
+
+    #[test]
     fn nesting_is_limited() {
         let nested = |depth| format!("{{\"a\":{}{}}}", "[".repeat(depth), "]".repeat(depth));
         assert!(rewritten(&nested(MAX_DEPTH)).is_ok());
@@ -88,7 +98,7 @@ mod tests {
 
     fn object() -> impl Strategy<Value = Value> {
         let object_of = |values| {
-            prop::collection::vec(("[a-c\"é\n]{0,20}", values), 0..5)
+            prop::collection::vec(("[ab]|[a-c\"é\n]{0,20}", values), 0..5)
                 .prop_map(|fields| Value::Object(Map::from_iter(fields)))
         };
         let leaf = prop_oneof![
@@ -96,7 +106,7 @@ mod tests {
             any::<bool>().prop_map(Value::from),
             any::<i64>().prop_map(Value::from),
             any::<f64>().prop_map(Value::from),
-            "(?s).{0,20}|x{250,260}".prop_map(Value::from),
+            "(?s).{0,20}|x{28,36}|x{250,260}".prop_map(Value::from),
         ];
         let value = leaf.prop_recursive(3, 16, 4, move |inner| {
             prop_oneof![

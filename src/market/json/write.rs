@@ -13,21 +13,27 @@ use crate::market::known;
 use crate::market::value::{Price, Time, Value};
 use crate::short::{self, Block};
 
-pub fn encode(mut fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
+pub fn encode(fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
     let start = out.len();
+    members(fields, dictionary, out);
+    close(b"{}", start, out);
+}
+
+/// Appends each field as a member of an object, with a comma before it.
+#[inline(always)]
+pub fn members(mut fields: Fields<'_>, dictionary: &Dictionary, out: &mut Vec<u8>) {
     while let (from_field, Some(field)) = (fields.as_bytes(), fields.next()) {
-        dictionary.json_name(field.key).put(out);
+        dictionary.put_json_name(&field, out);
         let from_value = &from_field[field.packed.len() - field.bytes.len()..];
         if named(&field, out).or_else(|| short_value(&field, from_value, out)).is_none() {
             value(&field, dictionary, out);
         }
     }
-    close(b"{}", start, out);
 }
 
 /// Closes what was written from `start` on, with a comma before each part.
 #[inline(always)]
-fn close(&[opening, closing]: &[u8; 2], start: usize, out: &mut Vec<u8>) {
+pub fn close(&[opening, closing]: &[u8; 2], start: usize, out: &mut Vec<u8>) {
     match out.get_mut(start) {
         Some(comma) => *comma = opening,
         None => out.push(opening),
@@ -46,15 +52,20 @@ impl MemberName {
     const USUAL_LEN: usize = 32;
 
     pub fn new(name: &[u8], fid: u16) -> Self {
-        let mut text = vec![b','];
-        match (name, fid) {
-            ([], 1..) => string(itoa::Buffer::new().format(fid).as_bytes(), &mut text),
-            _ => string(name, &mut text),
-        }
-        text.push(b':');
+        let mut text = Vec::new();
+        Self::write(name, fid, &mut text);
         let len = text.len();
         text.resize(len.max(Self::USUAL_LEN), 0);
         Self { text: SmallVec::from_slice(&text), len }
+    }
+
+    pub fn write(name: &[u8], fid: u16, out: &mut Vec<u8>) {
+        out.push(b',');
+        match (name, fid) {
+            ([], 1..) => string(itoa::Buffer::new().format(fid).as_bytes(), out),
+            _ => string(name, out),
+        }
+        out.push(b':');
     }
 
     #[inline(always)]
@@ -130,7 +141,7 @@ fn serialize(value: &impl serde::Serialize, out: &mut Vec<u8>) {
 }
 
 #[inline]
-fn string(text: &[u8], out: &mut Vec<u8>) {
+pub fn string(text: &[u8], out: &mut Vec<u8>) {
     if plain_prefix(text) < text.len() {
         return serialize(&String::from_utf8_lossy(text), out);
     }

@@ -1,3 +1,9 @@
+mod faults;
+mod names;
+
+use std::cell::Cell;
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use super::*;
@@ -5,7 +11,10 @@ use crate::market::Encoding;
 
 const SUBJECT: &[u8] = b"md.X";
 
-struct Fixture(Cache);
+struct Fixture {
+    cache: Cache,
+    now: Cell<u64>,
+}
 
 impl Fixture {
     fn new() -> Self {
@@ -15,14 +24,20 @@ impl Fixture {
     fn with(change: impl FnOnce(&mut settings::Cache)) -> Self {
         let mut settings = settings::Cache::default();
         change(&mut settings);
-        Self(Cache::standard(settings))
+        Self { cache: Cache::standard(settings), now: Cell::new(1) }
     }
 
     fn send_bytes(&self, subject: &[u8], payload: &[u8], version: u8) -> Outcome {
         let mut packed = Vec::new();
-        let (message, decision) = self.0.read(subject, payload, version, &mut packed);
-        let (mut locked, slot) = self.0.lock(subject);
-        locked.apply(slot, &message, decision, Source { publisher: 1, now: 1 }, &mut Vec::new())
+        let (message, decision) = self.cache.read(subject, payload, version, &mut packed);
+        let (mut locked, slot) = self.cache.lock(subject);
+        locked.apply(
+            slot,
+            &message,
+            decision,
+            Source { publisher: 1, now: self.now.get() },
+            &mut Vec::new(),
+        )
     }
 
     fn send(&self, message: Value) -> Outcome {
@@ -33,16 +48,31 @@ impl Fixture {
         self.send(json!({"MdMsgType": msg_type, "MdSeqNum": seq}))
     }
 
+    fn payload(&self, format: Encoding) -> Option<Vec<u8>> {
+        let (locked, slot) = self.cache.lock(SUBJECT);
+        let how = Serving { format: Some(format), as_recap: false };
+        let mut out = Vec::new();
+        locked.image(slot?)?.serve(how, self.cache.dictionary(SUBJECT), &mut Vec::new(), &mut out);
+        Some(out)
+    }
+
     fn served(&self) -> Option<Value> {
-        let (locked, slot) = self.0.lock(SUBJECT);
-        let (how, mut out) = (Serving { format: Some(Encoding::Json), as_recap: false }, vec![]);
-        locked.image(slot?)?.serve(how, self.0.dictionary(SUBJECT), &mut Vec::new(), &mut out);
-        Some(serde_json::from_slice(&out).unwrap())
+        Some(serde_json::from_slice(&self.payload(Encoding::Json)?).unwrap())
+    }
+
+    fn reason(&self) -> Option<Reason> {
+        let (locked, slot) = self.cache.lock(SUBJECT);
+        locked.image(slot.unwrap()).unwrap().suspicion()
+    }
+
+    fn mark(&self, reason: Reason) {
+        let (mut locked, slot) = self.cache.lock(SUBJECT);
+        locked.change(slot.unwrap(), |image| image.suspect(reason));
     }
 
     fn record(&self) -> Option<Vec<u8>> {
-        let ((locked, slot), mut record) = (self.0.lock(SUBJECT), Vec::new());
-        locked.image(slot?)?.save(self.0.dictionary(SUBJECT), &mut Vec::new(), &mut record);
+        let ((locked, slot), mut record) = (self.cache.lock(SUBJECT), Vec::new());
+        locked.image(slot?)?.save(self.cache.dictionary(SUBJECT), &mut Vec::new(), &mut record);
         Some(record)
     }
 
@@ -50,9 +80,9 @@ impl Fixture {
     fn restarted(&self) -> Self {
         let next = Self::new();
         for saved in SavedImage::read_all(&self.record().unwrap_or_default()).unwrap() {
-            let mut image = saved.rebuild(&next.0, 1).unwrap();
+            let mut image = saved.rebuild(&next.cache, 1).unwrap();
             image.suspect(Reason::Restart);
-            next.0.lock(SUBJECT).0.put(None, image).unwrap();
+            next.cache.lock(SUBJECT).0.put(None, image).unwrap();
         }
         next
     }
@@ -104,7 +134,7 @@ fn served_levels(levels: &Value, side: &str, with_entries: bool) -> Vec<Level> {
 
 #[test]
 fn books_equal_openmamdas_before_and_after_a_restart() {
-    for case in cases(include_str!("../../tests/cases/book-cases.jsonl")) {
+    for case in cases(include_str!("../../../tests/cases/book-cases.jsonl")) {
         let (name, mut expect) = (case["name"].as_str().unwrap(), case["expect"].clone());
         // The one exception: OpenMAMDA ignores a feed without numbers, and Tickwell applies it.
         if name == "no_seqnums_all_updates_ignored" {
@@ -130,8 +160,50 @@ fn books_equal_openmamdas_before_and_after_a_restart() {
 }
 
 #[test]
+fn a_books_json_is_that_of_its_packed_form() {
+    let timed = json!({"messages": [{"MdMsgType": "BOOK_RECAP", "wBookTime": "09:30",
+        "wPriceLevels": [{"wPlPrice": -1e-7, "wPlSize": 0.25, "wEntryId": "\"é", "wEntryAction": "A",
+            "wEntryTime": "09:29", "wEntryReason": 67, "wEntryPosition": 3}]}]});
+    for case in cases(include_str!("../../../tests/cases/book-cases.jsonl")).chain([timed]) {
+        let cache = Fixture::new();
+        list(&case["messages"]).for_each(|message| _ = cache.send(message.clone()));
+        let (locked, slot) = cache.cache.lock(SUBJECT);
+        let Some(book) = slot.and_then(|slot| locked.image(slot)?.book()) else { continue };
+        let dictionary = cache.cache.dictionary(SUBJECT);
+        let (mut packed, mut general, mut direct) = (Vec::new(), Vec::new(), Vec::new());
+        book.write(&mut packed);
+        Encoding::Json.encode(crate::market::field::Fields::new(&packed), dictionary, &mut general);
+        book.write_json(&mut Vec::new(), dictionary, &mut direct);
+        assert_eq!(String::from_utf8(direct), String::from_utf8(general));
+    }
+}
+
+#[test]
+fn an_image_keeps_its_order_and_values_as_they_grow_through_every_pool() {
+    let cache = Fixture::new();
+    let mut random = fastrand::Rng::with_seed(2);
+    let mut expected = json!({"MdMsgType": "INITIAL"});
+    cache.send(expected.clone());
+    for step in 0..600 {
+        let mut update = json!({"MdMsgType": "QUOTE"});
+        for _ in 0..3 {
+            let name = format!("f{}", random.u8(..40));
+            let longest = if step / 150 % 2 == 0 { 8 } else { step % 150 * 40 + 1 };
+            update[&name] = random.alphabetic().to_string().repeat(random.usize(..longest)).into();
+            expected[&name] = update[&name].clone();
+        }
+        assert_eq!(cache.send(update).problem, None);
+        if step % 10 == 0 {
+            assert_eq!(cache.payload(Encoding::Json).unwrap(), expected.to_string().as_bytes());
+        }
+    }
+    cache.numbered("DELETE", 0);
+    assert_eq!(cache.cache.bytes(), 0);
+}
+
+#[test]
 fn merged_fields_equal_openmamas() {
-    for case in cases(include_str!("../../tests/cases/field-cases.jsonl")) {
+    for case in cases(include_str!("../../../tests/cases/field-cases.jsonl")) {
         let (cache, mut expect) = (Fixture::new(), case["expect"].clone());
         list(&case["messages"]).for_each(|message| _ = cache.send(message.clone()));
         // The exceptions: a merged image is an INITIAL, and a stale status makes it suspect.
@@ -182,7 +254,7 @@ fn each_fault_marks_the_subject_until_the_next_image() {
         cache.send_bytes(SUBJECT, fault.as_bytes(), version);
         assert_eq!(cache.numbered("QUOTE", 6).suspect_after, Some(reason), "{fault}");
         assert_eq!(cache.served().unwrap()["MdMsgStatus"], "POSSIBLY_STALE");
-        assert_eq!(cache.0.suspects(), 1);
+        assert_eq!(cache.cache.suspects(), 1);
     }
 }
 
@@ -209,9 +281,9 @@ fn parts_add_up_to_one_message() {
     assert_eq!(part("BOOK_RECAP", 1, 2, 2).suspect_after, None);
     part("BOOK_UPDATE", 2, 1, 3);
     assert_eq!(part("BOOK_UPDATE", 2, 2, 4).suspect_after, None);
-    assert_eq!(part("BOOK_UPDATE", 2, 2, 5).problem, Some(Problem::Repeated));
     let book = cache.served().unwrap();
     assert_eq!((list(&book["wPriceLevels"]).count(), &book["MdMsgNum"]), (4, &Value::Null));
+    assert_eq!(part("BOOK_UPDATE", 2, 2, 5).suspect_after, Some(Reason::Incomplete));
 }
 
 #[test]
@@ -241,7 +313,7 @@ fn a_cleared_book_is_empty_and_not_missing() {
         json!({"MdMsgType": "BOOK_INITIAL", "MdSeqNum": 3, "wNumLevels": 0, "wPriceLevels": []});
     assert_eq!(cache.served().unwrap(), empty);
     assert_eq!(cache.numbered("EXPIRE", 4).effect, Effect::Removed);
-    assert_eq!((cache.served(), cache.0.subjects(), cache.0.bytes()), (None, 0, 0));
+    assert_eq!((cache.served(), cache.cache.subjects(), cache.cache.bytes()), (None, 0, 0));
 }
 
 #[test]
@@ -262,7 +334,7 @@ fn a_full_cache_serves_nothing_wrong_as_good() {
     for price in 0..1000 {
         cache.send(json!({"MdMsgType": "BOOK_UPDATE", "wPlPrice": price, "wPlSize": 1}));
     }
-    assert!(cache.0.suspects() == 1 && cache.0.bytes() < 2200);
+    assert!(cache.cache.suspects() == 1 && cache.cache.bytes() < 4000);
 }
 
 #[test]

@@ -10,11 +10,9 @@ use argon2::{Argon2, PasswordVerifier};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::reserved::{EVENT_PREFIX, RECAP_PREFIX};
 use crate::settings::{DEFAULT_VPN, Secret, User};
 use crate::subject::{covers, overlap};
-
-pub const RECAP_PREFIX: &[u8] = b"$RECAP.";
-pub const EVENT_PREFIX: &[u8] = b"$EVENT.";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rights {

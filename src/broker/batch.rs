@@ -1,184 +1,104 @@
-//! Publishing: the messages of one read, routed under one hold of the routes.
-//!
-//! Consecutive messages for the same subscriptions are collected into a run, which each session
-//! then takes under one hold of its lock, and shares with the others if it is long.
+//! Publishing: the messages of one read from one connection, each checked and then routed.
 
-use std::cell::Cell;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use arc_swap::Guard;
-use bytes::Bytes;
-use smallvec::SmallVec;
 
 use super::access::Rights;
-use super::client::{Pause, Peer};
+use super::connection::Connection;
 use super::headers::Instructions;
 use super::monitor::Counter;
-use super::record::{Message, Record, Records};
-use super::requests::Reserved;
-use super::routes::{Node, Routes, Subscription};
-use super::session::{Renderings, Run, Touched};
-use super::{Refusal, Vpn};
-use crate::cache::Finder;
+use super::outbox::{SessionKey, SlowBacklog, Touched};
+use super::record::Message;
+use super::refusal::Refusal;
+use super::requests::{Deferred, Request};
+use super::reserved::Reserved;
+use super::router::{ReplyPath, Router};
+use super::vpn::Vpn;
 use crate::clock::Millis;
-use crate::{short, subject};
+use crate::subject;
 
-/// A shorter run is copied into each session, which is cheaper than keeping track of it.
-const SHARE_FROM: usize = 4096;
-/// A scratch buffer that one large message has grown past this is not kept.
-const KEPT_SCRATCH: usize = 1 << 20;
-
-pub(super) type Nodes<'a> = SmallVec<[&'a Node; 4]>;
-
-/// Buffers that a thread reuses from batch to batch.
+/// What a connection's batches have left for it to wait for, and to remember.
 #[derive(Default)]
-pub(super) struct Scratch {
-    run: Vec<u8>,
-    /// The subject that `Batch::nodes` and `Batch::cache` were found for.
-    subject: Vec<u8>,
-    pub packed: Vec<u8>,
-    pub spare: Vec<u8>,
-    pub made: Renderings,
+pub struct Aftermath {
+    pub slow: Vec<SlowBacklog>,
+    pub journal_is_behind: bool,
+    pub request: Option<Deferred>,
+    /// It has had its worker for long enough.
+    pub must_yield: bool,
+    /// It backed off last time, so its next message is passed on alone.
+    pub is_careful: bool,
+    /// It has published on a cached subject.
+    pub has_fed: bool,
 }
 
-thread_local! {
-    static SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
-}
-
-/// What is needed to pass a change on to sessions.
-pub(super) struct Outlet<'a> {
-    pub vpn: &'a Vpn,
-    pub routes: &'a Routes,
-    pub now: Millis,
-    pub touched: Touched,
-    /// Whom images remember as their publisher.
-    pub source: u64,
-    /// Subjects whose publishers are to be asked for a recap, and why.
-    pub to_ask: Vec<(Box<[u8]>, &'static str)>,
-}
-
-pub struct Batch<'a> {
-    pub(super) outlet: Outlet<'a>,
-    /// `None` when the broker itself is acting.
-    pub(super) peer: Option<&'a Arc<Peer>>,
-    pub(super) pause: &'a mut Pause,
-    pub(super) scratch: &'a mut Scratch,
-    pub(super) finder: Finder,
-    pub(super) nodes: Nodes<'a>,
-    pub(super) cache: Option<usize>,
-    rights: Option<Guard<Arc<Rights>>>,
-    /// Longer subjects that start with this many bytes of `Scratch::subject` have the same route.
-    deciding_len: usize,
-    pub(super) has_readers: bool,
-    has_run_takers: bool,
-    run_messages: u64,
+pub struct Batch<'b, 'r> {
+    router: &'b mut Router<'r>,
+    vpn: &'b Vpn,
+    connection: &'b Connection,
+    aftermath: &'b mut Aftermath,
+    rights: Guard<Arc<Rights>>,
     messages: u64,
     bytes: u64,
 }
 
-impl Vpn {
-    /// A batch in which the broker itself acts.
-    pub fn maintain<T>(&self, now: Millis, act: impl FnOnce(&mut Batch<'_>) -> T) -> T {
-        Batch::run(self, None, &mut Pause::default(), now, act)
+impl<'r> Deref for Batch<'_, 'r> {
+    type Target = Router<'r>;
+
+    fn deref(&self) -> &Self::Target {
+        self.router
     }
 }
 
-impl<'a> Batch<'a> {
+impl DerefMut for Batch<'_, '_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        self.router
+    }
+}
+
+impl Batch<'_, '_> {
     #[inline]
     pub(super) fn run<T>(
         vpn: &Vpn,
-        peer: Option<&Arc<Peer>>,
-        pause: &mut Pause,
+        connection: &Connection,
+        aftermath: &mut Aftermath,
         now: Millis,
-        publish: impl FnOnce(&mut Batch<'_>) -> T,
+        publish: impl FnOnce(&mut Batch<'_, '_>) -> T,
     ) -> T {
-        Self::run_with(vpn, &vpn.routes.read(), peer, pause, now, publish)
-    }
-
-    /// As [`Self::run`], for a caller that has locked the routes.
-    #[inline]
-    pub(super) fn run_with<T>(
-        vpn: &Vpn,
-        routes: &Routes,
-        peer: Option<&Arc<Peer>>,
-        pause: &mut Pause,
-        now: Millis,
-        publish: impl FnOnce(&mut Batch<'_>) -> T,
-    ) -> T {
-        let mut scratch = SCRATCH.take().unwrap_or_default();
-        scratch.subject.clear();
-        scratch.run.reserve_exact(vpn.run_size);
-        let touched =
-            peer.map_or(Touched::by(0, true), |peer| Touched::by(peer.id(), peer.hello.is_bus));
-        let mut batch = Batch {
-            outlet: Outlet {
-                vpn,
-                routes,
-                now,
-                source: touched.connection,
-                touched,
-                to_ask: Vec::new(),
-            },
-            peer,
-            pause,
-            scratch: &mut scratch,
-            finder: vpn.caches().finder(),
-            nodes: Nodes::new(),
-            cache: None,
-            rights: peer.map(|peer| peer.owner.account.rights.load()),
-            deciding_len: 0,
-            has_readers: false,
-            has_run_takers: false,
-            run_messages: 0,
-            messages: 0,
-            bytes: 0,
-        };
-        let result = publish(&mut batch);
-        batch.finish();
-        let Scratch { run, packed, spare, made, .. } = &*scratch;
-        let buffers = [run, packed, spare, &made.payloads, &made.packed];
-        if buffers.iter().all(|buffer| buffer.capacity() <= KEPT_SCRATCH) {
-            SCRATCH.set(Some(scratch));
-        }
+        let touched = Touched::new(connection.as_publisher(), now);
+        let (result, mut touched) =
+            vpn.routing.run(&vpn.routing.routes.read(), touched, |router| {
+                router.fanout.is_careful = aftermath.is_careful;
+                let rights = connection.account.rights.load();
+                let mut batch =
+                    Batch { router, vpn, connection, aftermath, rights, messages: 0, bytes: 0 };
+                let result = publish(&mut batch);
+                batch.finish();
+                result
+            });
+        aftermath.slow.extend(touched.take_slow());
+        aftermath.must_yield |= touched.work.is_enough();
         result
     }
 
-    fn finish(mut self) {
-        self.flush(false);
-        for (subject, why) in std::mem::take(&mut self.outlet.to_ask) {
-            self.ask_for_recap(&subject, why);
-        }
+    fn finish(self) {
+        self.aftermath.is_careful = self.router.fanout.is_careful;
+        self.aftermath.has_fed |= self.router.has_fed;
         if self.messages > 0 {
-            self.outlet.vpn.monitor().add(Counter::MessagesIn, self.messages);
-            self.outlet.vpn.monitor().add(Counter::BytesIn, self.bytes);
+            self.vpn.monitor().add(Counter::MessagesIn, self.messages);
+            self.vpn.monitor().add(Counter::BytesIn, self.bytes);
         }
-        self.pause.sessions.extend(self.outlet.touched.to_wait_for.drain(..).map(|(_, s)| s));
     }
 
     /// Whether the batch should end here, so that its connection can wait.
     #[inline]
     pub fn must_wait(&self) -> bool {
-        !self.outlet.touched.to_wait_for.is_empty()
-            || self.pause.journal
-            || self.pause.request.is_some()
-    }
-
-    pub(super) fn is_trusted(&self) -> bool {
-        self.peer.is_none_or(|peer| peer.hello.is_bus)
-    }
-
-    pub(super) fn may_hear(&self, subject: &[u8]) -> bool {
-        self.rights.as_ref().is_none_or(|rights| rights.may_hear(subject))
-    }
-
-    /// Says which subject is likely to be published next, so that its image is found sooner.
-    #[inline(always)]
-    pub fn expect<'s>(&self, subject: impl FnOnce() -> Option<&'s [u8]>) {
-        if let Some(number) = self.cache
-            && let Some(subject) = subject()
-        {
-            self.outlet.vpn.caches().all[number].expect(subject);
-        }
+        let touched = &self.router.fanout.touched;
+        touched.must_wait()
+            || touched.work.is_enough()
+            || self.aftermath.journal_is_behind
+            || self.aftermath.request.is_some()
     }
 
     /// Publishes a message, or carries out the request that it is. The listener has checked its size.
@@ -189,148 +109,135 @@ impl<'a> Batch<'a> {
         // Most messages need nothing but their route, and no copy of them is made on this way.
         let is_bare = message.headers.is_empty() && message.reply.is_empty();
         if is_bare && !message.subject.starts_with(b"$") && self.route(message.subject).is_ok() {
-            self.pass_on(message, Instructions::NONE);
+            self.router.pass_on(message, Instructions::NONE);
             return Ok(());
         }
         self.publish_any(message)
     }
 
+    /// Checks a subject that is not the broker's own, and finds its subscriptions and its cache.
+    #[inline(always)]
+    fn route(&mut self, subject: &[u8]) -> Result<(), Refusal> {
+        if self.router.has_routed(subject) {
+            return Ok(());
+        }
+        if !subject::is_literal(subject) {
+            return Err(Refusal::BadSubject);
+        }
+        if !self.rights.may_publish(subject) {
+            return Err(Refusal::NotPermitted);
+        }
+        self.router.route(subject);
+        Ok(())
+    }
+
     #[inline(never)]
     fn publish_any(&mut self, message: Message<'_>) -> Result<(), Refusal> {
         self.try_publish(message).inspect_err(|refusal| {
-            if let Some(peer) = self.peer {
-                self.outlet.vpn.count_refusal(peer, message.subject, refusal);
-                self.answer_if_persistent(message, refusal);
+            self.connection.count_refusal(message.subject, refusal);
+            self.router.fanout.touched.work.add_lookups(16);
+            // The publisher of a persistent message waits for an answer, also when it is refused.
+            if Instructions::read(message.headers, true).is_ok_and(|asked| asked.persistent) {
+                let touched = &mut self.router.fanout.touched;
+                let reply = self.connection.reply_path(message.reply, self.router.fanout.routes);
+                reply.send_error(refusal.code(), &refusal.to_string(), touched);
             }
         })
     }
 
     fn try_publish(&mut self, message: Message<'_>) -> Result<(), Refusal> {
-        let instructions = Instructions::read(message.headers, self.is_trusted())?;
+        let instructions = Instructions::read(message.headers, self.connection.hello.is_bus)?;
         if !message.reply.is_empty() {
             check_reply(message.reply)?;
         }
         if let Some(reserved) = Reserved::of(message.subject) {
-            return self.request(reserved, message);
+            return self.publish_reserved(reserved, message);
         }
         self.route(message.subject)?;
         if instructions.persistent {
             self.publish_persistent(message, instructions);
             return Ok(());
         }
-        if !message.reply.is_empty() {
+        if !message.reply.is_empty() && self.connection.hello.no_responders {
             self.check_responders(message);
         }
-        self.pass_on(message, instructions);
+        self.router.pass_on(message, instructions);
         Ok(())
     }
 
-    /// Gives a message to the cache and to the sessions that read it, and adds it to the run.
-    /// Returns false if a session turned a persistent message away.
-    #[inline(always)]
-    pub(super) fn pass_on(&mut self, message: Message<'_>, instructions: Instructions) -> bool {
-        let mut accepted = true;
-        if self.cache.is_some() || self.has_readers {
-            accepted = self.ingest(&message, instructions);
-        }
-        if self.has_run_takers {
-            let size = self.outlet.vpn.run_size;
-            if instructions.persistent || self.scratch.run.len() + message.record_len() > size {
-                self.flush(false);
-            }
-            Record::live(message).put(&mut self.scratch.run);
-            self.run_messages += 1;
-            if instructions.persistent || self.pause.careful || self.scratch.run.len() >= size {
-                accepted &= self.flush(instructions.persistent);
-            }
-        }
-        accepted
+    fn reply_path(&self, reply: &[u8]) -> ReplyPath {
+        self.connection.reply_path(reply, self.router.fanout.routes)
     }
 
-    /// Checks a subject that is not the broker's own, and finds its subscriptions and its cache.
-    #[inline(always)]
-    fn route(&mut self, subject: &[u8]) -> Result<(), Refusal> {
-        let last = &self.scratch.subject;
-        if short::equal(subject, last) && !subject.is_empty() {
-            return Ok(());
+    /// The reply subject is the broker's to answer, so subscribers do not see it.
+    fn publish_persistent(&mut self, message: Message<'_>, instructions: Instructions) {
+        let reply = self.reply_path(message.reply);
+        let message = Message { reply: &[], ..message };
+        let turned_away = !self.router.pass_on(message, instructions);
+        let Router { fanout, scratch, .. } = &mut *self.router;
+        self.vpn.durables.store(
+            message,
+            reply,
+            turned_away,
+            &mut scratch.spare,
+            &mut fanout.touched,
+        );
+        self.aftermath.journal_is_behind = self.vpn.durables.is_behind();
+    }
+
+    /// Tells a requester that asked to be told when nobody will hear its request.
+    fn check_responders(&mut self, request: Message<'_>) {
+        let fanout = &mut self.router.fanout;
+        if fanout.audience.subscriptions().any(|to| to.is_selective()) {
+            // The run may hold the last message that some subscription wants.
+            fanout.flush(false);
         }
-        if !subject::is_literal(subject) {
-            return Err(Refusal::BadSubject);
+        if !fanout.audience.subscriptions().any(|to| to.wants(request.subject, self.connection.id))
+        {
+            fanout.flush(false);
+            let reply = self.reply_path(request.reply);
+            reply.send_in(b"NATS/1.0 503\r\n\r\n", &[], &mut self.router.fanout.touched);
         }
-        if self.rights.as_ref().is_some_and(|rights| !rights.may_publish(subject)) {
-            return Err(Refusal::NotPermitted);
+    }
+
+    fn publish_reserved(
+        &mut self,
+        reserved: Reserved<'_>,
+        message: Message<'_>,
+    ) -> Result<(), Refusal> {
+        match reserved {
+            Reserved::Announcement
+                if self.connection.hello.is_bus && subject::is_pattern(message.subject) =>
+            {
+                self.router.announce(message);
+                Ok(())
+            }
+            Reserved::Announcement => Err(Refusal::ReservedSubject),
+            Reserved::Ack(numbers) => self.acknowledge(numbers, message.reply),
+            Reserved::Get(_) | Reserved::Cache(_) | Reserved::Admin(_) => {
+                self.router.fanout.flush(false);
+                let reply = self.reply_path(message.reply);
+                let request =
+                    Request { vpn: self.vpn, connection: self.connection, message, reply };
+                self.aftermath.request = request.answer(reserved, self.router)?;
+                Ok(())
+            }
         }
-        let len = self.deciding_len;
-        if len >= last.len().min(subject.len()) || !short::equal(&subject[..len], &last[..len]) {
-            self.find_route(subject);
+    }
+
+    /// Only the connection's own outbox is searched, so nobody can acknowledge for another.
+    fn acknowledge(&mut self, numbers: &[u8], reply: &[u8]) -> Result<(), Refusal> {
+        let mut numbers =
+            subject::tokens(numbers).map(|token| str::from_utf8(token).ok()?.parse::<u64>().ok());
+        let mut next = || numbers.next().flatten().ok_or(Refusal::BadSubject);
+        let session =
+            SessionKey { id: next()?, slot: next()?.try_into().or(Err(Refusal::BadSubject))? };
+        self.connection.outbox.acknowledge(session, next()?);
+        if !reply.is_empty() {
+            self.reply_path(reply).send_in(&[], &[], &mut self.router.fanout.touched);
         }
         Ok(())
     }
-
-    #[inline(never)]
-    fn find_route(&mut self, subject: &[u8]) {
-        // The next subject usually has the same subscribers, and then the run goes on.
-        let (subscriptions, mut known, mut same) =
-            (&self.outlet.routes.subscriptions, self.nodes.iter(), true);
-        let for_nodes = subscriptions.matches(subject, &mut |node| {
-            same &= known.next().is_some_and(|known| std::ptr::eq(*known, node))
-        });
-        if !same || known.next().is_some() {
-            let mut nodes = Nodes::new();
-            subscriptions.matches(subject, &mut |node| nodes.push(node));
-            self.set_nodes(nodes);
-        }
-        let (cache, for_cache) = self.finder.find_with_deciding_len(subject);
-        (self.cache, self.deciding_len) = (cache, for_nodes.max(for_cache));
-        self.scratch.subject.clear();
-        short::append(&mut self.scratch.subject, subject);
-    }
-
-    fn set_nodes(&mut self, nodes: Nodes<'a>) {
-        self.flush(false);
-        self.has_readers = nodes.iter().any(|node| !node.reading.is_empty());
-        self.has_run_takers = nodes.iter().any(|n| !n.unread.is_empty() || !n.grouped.is_empty());
-        self.nodes = nodes;
-    }
-
-    /// Publishes on one of the broker's own subjects, which a bare wildcard does not match.
-    pub fn announce(&mut self, message: Message<'_>) {
-        let mut nodes = Nodes::new();
-        self.outlet
-            .routes
-            .subscriptions
-            .matches_by_name(message.subject, &mut |node| nodes.push(node));
-        self.set_nodes(nodes);
-        self.cache = None;
-        self.scratch.subject.clear();
-        self.pass_on(message, Instructions::NONE);
-        self.flush(false);
-    }
-
-    /// Hands the run to its sessions. Returns false if one of them turned some of it away.
-    pub(super) fn flush(&mut self, persistent: bool) -> bool {
-        let messages = std::mem::take(&mut self.run_messages);
-        if messages == 0 {
-            return true;
-        }
-        let buffer = &mut self.scratch.run;
-        let shared = (buffer.len() >= SHARE_FROM && !persistent).then(|| take_bytes(buffer));
-        let records = shared.as_deref().unwrap_or(buffer);
-        let run = Run { records, shared: shared.as_ref(), messages, persistent };
-        let accepted = self.outlet.deliver(&self.nodes, &run);
-        buffer.clear();
-        self.pause.careful &= !self.outlet.touched.to_wait_for.is_empty();
-        accepted
-    }
-}
-
-/// Empties `buffer`, copying only if that saves holding on to much unused memory.
-fn take_bytes(buffer: &mut Vec<u8>) -> Bytes {
-    if buffer.len() < buffer.capacity() / 4 * 3 {
-        return Bytes::copy_from_slice(buffer);
-    }
-    let capacity = buffer.capacity().min(KEPT_SCRATCH);
-    std::mem::replace(buffer, Vec::with_capacity(capacity)).into()
 }
 
 /// A responder publishes to the reply subject, so it must not be tricked into a request.
@@ -339,54 +246,5 @@ fn check_reply(reply: &[u8]) -> Result<(), Refusal> {
         Some(_) => Err(Refusal::ReservedSubject),
         None if subject::is_literal(reply) => Ok(()),
         None => Err(Refusal::BadSubject),
-    }
-}
-
-impl Outlet<'_> {
-    fn deliver(&mut self, nodes: &[&Node], run: &Run<'_>) -> bool {
-        let (publisher, mut accepted) = (self.touched.connection, true);
-        for subscription in nodes.iter().flat_map(|node| node.unread.values()) {
-            if subscription.is_selective() {
-                for record in Records(run.records) {
-                    if subscription.wants(record.message.subject, publisher) {
-                        accepted &= self.deliver_one(subscription, record, run.persistent);
-                    }
-                }
-            } else if !subscription.is_echo(publisher) {
-                subscription.count(run.messages);
-                accepted &= subscription.session.push_run(
-                    &subscription.tag,
-                    run,
-                    &mut self.touched,
-                    self.now,
-                );
-            }
-        }
-        if nodes.iter().any(|node| !node.grouped.is_empty()) {
-            accepted &= self.deliver_to_groups(nodes, run);
-        }
-        accepted
-    }
-
-    /// Each message goes to one member of each queue group.
-    fn deliver_to_groups(&mut self, nodes: &[&Node], run: &Run<'_>) -> bool {
-        let mut members: SmallVec<[_; 16]> =
-            nodes.iter().flat_map(|node| node.grouped.values()).collect();
-        members.sort_unstable_by(|a, b| a.group.cmp(&b.group));
-        let (publisher, mut accepted) = (self.touched.connection, true);
-        for record in Records(run.records) {
-            for group in members.chunk_by(|a, b| a.group == b.group) {
-                let (before, from) = group.split_at(fastrand::usize(..group.len()));
-                let mut in_turn = from.iter().chain(before);
-                if let Some(member) = in_turn.find(|m| m.wants(record.message.subject, publisher)) {
-                    accepted &= self.deliver_one(member, record, run.persistent);
-                }
-            }
-        }
-        accepted
-    }
-
-    fn deliver_one(&mut self, to: &Subscription, record: Record<'_>, persistent: bool) -> bool {
-        !to.count(1) || to.session.push(&to.tag, record, persistent, &mut self.touched, self.now)
     }
 }

@@ -2,25 +2,24 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
 
 use arc_swap::ArcSwapOption;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use serde_json::json;
 use smallvec::SmallVec;
 
-use super::access::Users;
-use super::batch::Batch;
-use super::headers::Instructions;
+use super::access::{Account, Users};
 use super::options::Event;
+use super::outbox::{Session, Touched};
 use super::record::{Message, Record};
-use super::requests::ReplyPath;
-use super::routes::Routes;
-use super::session::{Session, Shared, Touched};
-use super::{Account, Refusal, Vpn};
+use super::refusal::Refusal;
+use super::router::ReplyPath;
+use super::shared::Shared;
 use crate::store::disk::DiskBudget;
 use crate::store::journal::{AppendError, CreateError, Damage, DurableId, Journal, OpenError};
+use crate::trie::Trie;
 
 /// With this much waiting for the journal, publishers of persistent messages wait too.
 const HOLD_FROM_BYTES: usize = 6 << 20;
@@ -31,7 +30,7 @@ pub struct Durable {
     /// The owner's, as last known. Nothing is kept for it that it may not hear.
     account: ArcSwapOption<Account>,
     pattern: String,
-    subscriber: Mutex<Weak<Session>>,
+    subscriber: Mutex<Option<Session>>,
 }
 
 /// Who is waiting for a sync.
@@ -42,13 +41,14 @@ pub enum Confirmation {
 
 pub struct Durables {
     pub journal: Journal<Confirmation>,
-    pub last_position: AtomicU64,
-    /// Locked only while the routes are, for writing, or alone.
+    shared: Arc<Shared>,
+    /// These two locks come after the routes', in this order, and before an outbox's.
     by_name: Mutex<BTreeMap<String, Arc<Durable>>>,
+    by_pattern: RwLock<Trie<Vec<Arc<Durable>>>>,
 }
 
 fn confirm(results: Vec<(Confirmation, Result<(), AppendError>)>, shared: &Shared) {
-    let mut touched = Touched::by(0, true);
+    let mut touched = Touched::by_broker();
     for (confirmation, result) in results {
         match (confirmation, result) {
             (Confirmation::Caller(done), result) => _ = done.send(result),
@@ -81,7 +81,6 @@ impl Durables {
         dir: &Path,
         budget: Arc<DiskBudget>,
         shared: &Arc<Shared>,
-        routes: &mut Routes,
     ) -> Result<Self, OpenError> {
         let (for_syncs, for_damage) = (shared.clone(), shared.clone());
         let on_damage = move |Damage { file, offset }| {
@@ -91,10 +90,10 @@ impl Durables {
         };
         let journal =
             Journal::open(dir, budget, move |results| confirm(results, &for_syncs), on_damage)?;
-        let durables =
-            Self { journal, last_position: AtomicU64::new(0), by_name: Mutex::default() };
+        let (by_name, by_pattern) = Default::default();
+        let durables = Self { journal, shared: shared.clone(), by_name, by_pattern };
         for known in durables.journal.durables() {
-            durables.register(known.id, known.name, known.owner, known.pattern, routes);
+            durables.register(known.id, known.name, known.owner, known.pattern);
         }
         // An empty append learns the position that everything recovered comes before.
         _ = durables.append(&[], &[], 0, Confirmation::Caller(mpsc::channel().0));
@@ -107,11 +106,10 @@ impl Durables {
         name: String,
         owner: String,
         pattern: String,
-        routes: &mut Routes,
     ) -> Arc<Durable> {
         let (account, subscriber) = Default::default();
         let durable = Arc::new(Durable { id, owner, account, pattern, subscriber });
-        routes.durables.entry(durable.pattern.as_bytes()).push(durable.clone());
+        self.by_pattern.write().entry(durable.pattern.as_bytes()).push(durable.clone());
         self.by_name.lock().insert(name, durable.clone());
         durable
     }
@@ -123,7 +121,7 @@ impl Durables {
         now: u64,
         to: Confirmation,
     ) -> Result<(), AppendError> {
-        self.last_position.fetch_max(self.journal.append(ids, body, now, to)?, Relaxed);
+        self.shared.journal_position.fetch_max(self.journal.append(ids, body, now, to)?, Relaxed);
         Ok(())
     }
 
@@ -142,22 +140,17 @@ impl Durables {
 
     pub fn is_connected(&self, name: &str) -> bool {
         let subscriber =
-            self.by_name.lock().get(name).and_then(|durable| durable.subscriber.lock().upgrade());
+            self.by_name.lock().get(name).and_then(|durable| durable.subscriber.lock().clone());
         subscriber.is_some_and(|session| !session.is_closed())
     }
 
     /// Makes `session` the subscriber of a durable, which is created if it is new.
-    pub fn attach(
-        &self,
-        name: &str,
-        pattern: &str,
-        session: &Arc<Session>,
-        routes: &mut Routes,
-    ) -> Result<(), Refusal> {
-        let user = &session.owner.account.name;
+    pub fn attach(&self, name: &str, pattern: &str, session: &Session) -> Result<(), Refusal> {
+        let account = &session.outbox.subscriber.account;
+        let user = &account.name;
         let known = self.by_name.lock().get(name).cloned();
         let durable = match known {
-            Some(durable) if !durable.belongs_to(&session.owner.account) => {
+            Some(durable) if !durable.belongs_to(account) => {
                 return Err(Refusal::BadRequest("the durable belongs to another user".into()));
             }
             Some(durable) if durable.pattern != pattern => {
@@ -172,17 +165,71 @@ impl Durables {
                     CreateError::TooMany => Refusal::Limit("durables"),
                     _ => Refusal::BadRequest(error.to_string()),
                 })?;
-                let durable = self.register(id, name.into(), user.clone(), pattern.into(), routes);
-                durable.account.store(Some(session.owner.account.clone()));
+                let durable = self.register(id, name.into(), user.clone(), pattern.into());
+                durable.account.store(Some(account.clone()));
                 durable
             }
         };
-        let subscriber = Arc::downgrade(session);
-        let replaced = std::mem::replace(&mut *durable.subscriber.lock(), subscriber.clone());
-        replaced.upgrade().iter().for_each(|replaced| replaced.close(Some(Event::Replaced)));
-        let wake = move || subscriber.upgrade().iter().for_each(Session::wake);
-        session.attach_durable(self.journal.attach(durable.id, Arc::new(wake)));
+        let replaced = durable.subscriber.lock().replace(session.clone());
+        if let Some(replaced) = replaced {
+            replaced.close(Event::Replaced);
+        }
+        let subscriber = session.clone();
+        session.attach_durable(
+            self.journal.attach(durable.id, Arc::new(move || subscriber.requeue())),
+        );
         Ok(())
+    }
+
+    /// Removes a durable and its backlog, and waits until that is on disk.
+    pub fn delete(&self, name: &str, account: &Account) -> Result<(), Refusal> {
+        let (done, synced) = mpsc::channel();
+        {
+            let mut by_name = self.by_name.lock();
+            let durable = by_name.get(name).ok_or(Refusal::NotFound("durable"))?.clone();
+            if !durable.belongs_to(account) && !account.rights.load().admin {
+                return Err(Refusal::NotPermitted);
+            }
+            by_name.remove(name);
+            self.by_pattern.write().retain(durable.pattern.as_bytes(), |durables| {
+                durables.retain(|other| other.id != durable.id);
+                !durables.is_empty()
+            });
+            if let Some(subscriber) = durable.subscriber.lock().take() {
+                subscriber.close(Event::Refused { reason: "the durable was deleted".into() });
+            }
+            self.journal.delete(durable.id);
+            _ = self.append(&[], &[], 0, Confirmation::Caller(done));
+        }
+        synced.recv().unwrap_or(Err(AppendError::Closed)).map_err(|error| {
+            Refusal::BadRequest(format!(
+                "the durable is deleted, but may return after a restart: {error}"
+            ))
+        })
+    }
+
+    /// Stores a persistent message for the durables that keep it, and answers on `reply` once it is
+    /// synced. `turned_away` says that a session had no room for it. `body` is scratch space.
+    pub fn store(
+        &self,
+        message: Message<'_>,
+        reply: ReplyPath,
+        turned_away: bool,
+        body: &mut Vec<u8>,
+        touched: &mut Touched,
+    ) {
+        let by_pattern = self.by_pattern.read();
+        let mut ids = SmallVec::<[DurableId; 8]>::new();
+        by_pattern.matches(message.subject, &mut |durables| {
+            ids.extend(durables.iter().filter(|d| d.keeps(message.subject)).map(|d| d.id));
+        });
+        body.clear();
+        Record::live(message).put(body);
+        let confirmation =
+            Confirmation::Publisher { reply: reply.clone(), durables: ids.len(), turned_away };
+        if let Err(error) = self.append(&ids, body, touched.now, confirmation) {
+            refuse(&reply, &error, &self.shared, touched);
+        }
     }
 }
 
@@ -196,62 +243,5 @@ impl Durable {
         self.owner == account.name
             || account.name.is_empty()
             || (self.owner.is_empty() && account.rights.load().admin)
-    }
-}
-
-impl Vpn {
-    /// Removes a durable and its backlog, and waits until that is on disk.
-    pub(super) fn delete_durable(&self, name: &str, account: &Account) -> Result<(), Refusal> {
-        let (done, synced) = mpsc::channel();
-        {
-            let (mut routes, mut by_name) = (self.routes.write(), self.durables.by_name.lock());
-            let durable = by_name.get(name).ok_or(Refusal::NotFound("durable"))?.clone();
-            if !durable.belongs_to(account) && !account.rights.load().admin {
-                return Err(Refusal::NotPermitted);
-            }
-            by_name.remove(name);
-            routes.durables.retain(durable.pattern.as_bytes(), |durables| {
-                durables.retain(|other| other.id != durable.id);
-                !durables.is_empty()
-            });
-            let deleted = Event::Refused { reason: "the durable was deleted".into() };
-            durable.subscriber.lock().upgrade().iter().for_each(|s| s.close(Some(deleted.clone())));
-            self.durables.journal.delete(durable.id);
-            _ = self.durables.append(&[], &[], 0, Confirmation::Caller(done));
-        }
-        synced.recv().unwrap_or(Err(AppendError::Closed)).map_err(|error| {
-            Refusal::BadRequest(format!(
-                "the durable is deleted, but may return after a restart: {error}"
-            ))
-        })
-    }
-}
-
-impl Batch<'_> {
-    /// The publisher of a persistent message waits for an answer, also when it is refused.
-    pub(super) fn answer_if_persistent(&mut self, message: Message<'_>, refusal: &Refusal) {
-        if Instructions::read(message.headers, true).is_ok_and(|asked| asked.persistent) {
-            let reply = self.reply_path(message.reply);
-            reply.send_error(refusal.code(), &refusal.to_string(), &mut self.outlet.touched);
-        }
-    }
-
-    /// The reply subject is the broker's to answer, so subscribers do not see it.
-    pub(super) fn publish_persistent(&mut self, message: Message<'_>, instructions: Instructions) {
-        let (reply, message) = (self.reply_path(message.reply), Message { reply: &[], ..message });
-        let turned_away = !self.pass_on(message, instructions);
-        let (vpn, mut ids) = (self.outlet.vpn, SmallVec::<[DurableId; 8]>::new());
-        self.outlet.routes.durables.matches(message.subject, &mut |durables| {
-            ids.extend(durables.iter().filter(|d| d.keeps(message.subject)).map(|d| d.id));
-        });
-        let body = &mut self.scratch.spare;
-        body.clear();
-        Record::live(message).put(body);
-        let confirmation =
-            Confirmation::Publisher { reply: reply.clone(), durables: ids.len(), turned_away };
-        if let Err(error) = vpn.durables.append(&ids, body, self.outlet.now, confirmation) {
-            refuse(&reply, &error, &vpn.shared, &mut self.outlet.touched);
-        }
-        self.pause.journal = vpn.durables.is_behind();
     }
 }

@@ -1,6 +1,6 @@
 //! Message headers, which are held as a NATS header block whatever listener they came through.
 
-use super::Refusal;
+use super::refusal::Refusal;
 use crate::cache::Image;
 
 /// Bytes in a published header block. The broker's own lines must still fit a record's 16 bits.

@@ -1,89 +1,75 @@
 //! The broker: subjects, routing, sessions and access, for whichever listener a client came through.
 //!
 //! A listener logs a user in, gets a [`Client`], publishes through it in [`Batch`]es, and pulls
-//! from the sessions that its [`Outbox`] names.
+//! from its connection's [`Outbox`].
 //!
-//! Locks are taken in this order: a VPN's routes, a cache shard, a session.
+//! The modules import one another in this order only, each from those after it: `client`; `batch`,
+//! `subscribing` and `upkeep`; `requests`; `admin`; `vpn`; `connection`, `durable` and `chores`;
+//! `router`; `outbox`; `picture` and `backlog`; and the rest.
+//!
+//! Locks are taken in this order: a VPN's routes, a connection's subscriptions, a cache shard, a
+//! channel, an outbox.
 
 mod access;
 pub mod admin;
+mod backlog;
 mod batch;
+mod chores;
 mod client;
+mod connection;
 mod durable;
 pub mod headers;
-mod ingest;
+mod memory;
 mod monitor;
 pub mod options;
 pub mod original;
 mod outbox;
-mod recap;
+mod pause;
+mod picture;
 mod record;
+mod refusal;
 mod remote;
 pub mod report;
 mod requests;
-mod routes;
+mod reserved;
+mod router;
 mod selector;
-mod session;
+mod shared;
 #[cfg(test)]
 mod simulation;
-mod subscribe;
+mod spiller;
+mod subscribing;
+mod subscriptions;
+mod unstored;
 mod upkeep;
 mod vpn;
+mod work;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde_json::json;
 
-pub use access::{Account, EVENT_PREFIX, LoginRefused, RECAP_PREFIX};
+pub use access::{Account, LoginRefused};
 pub use batch::Batch;
-pub use client::{Client, Hello};
-pub use ingest::Import;
+pub use client::Client;
+pub use connection::{Connection, Hello};
+pub use memory::{Charge, Memory};
 pub use monitor::{Counter, Monitor};
-pub use outbox::{Closed, Outbox};
+pub use outbox::{Ack, Closed, Delivery, DeliveryKind, Outbox, Session};
 pub use record::{Message, Tag};
-pub use remote::{Adoption, Remote, is_reserved};
-pub use requests::{ACK_PREFIX, MAX_IMAGES, ReplyPath, error_body};
+pub use refusal::{Refusal, error_body};
+pub use remote::{Adoption, Remote};
+pub use requests::MAX_IMAGES;
+pub use reserved::{ACK_PREFIX, EVENT_PREFIX, RECAP_PREFIX, is_reserved};
+pub use router::{Import, ReplyPath, Router};
 pub use selector::Selector;
-pub use session::{Ack, Delivery, DeliveryKind, Owner, Session};
 pub use vpn::{Resources, Vpn};
 
 use self::access::Users;
+use self::upkeep::Upkeep;
 use crate::settings::{DEFAULT_VPN, Limits, User};
-
-/// Why the broker will not do what a client asked. The connection may go on.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    #[error("not permitted")]
-    NotPermitted,
-    #[error("the subject is the broker's own")]
-    ReservedSubject,
-    #[error("Tickwell-* headers are the broker's own")]
-    ReservedHeader,
-    #[error("invalid subject")]
-    BadSubject,
-    #[error("malformed headers")]
-    BadHeaders,
-    #[error("the limit {0} is reached")]
-    Limit(&'static str),
-    #[error("{0}")]
-    BadRequest(String),
-    #[error("there is no such {0}")]
-    NotFound(&'static str),
-}
-
-impl Refusal {
-    /// The stable code in `{"error":{"code":…}}`.
-    pub fn code(&self) -> &'static str {
-        match self {
-            Self::NotPermitted | Self::ReservedSubject | Self::ReservedHeader => "not-permitted",
-            Self::BadSubject | Self::BadHeaders | Self::BadRequest(_) => "bad-request",
-            Self::Limit(_) => "limit",
-            Self::NotFound(_) => "not-found",
-        }
-    }
-}
 
 pub struct Broker {
     pub resources: Arc<Resources>,
@@ -174,19 +160,23 @@ impl Broker {
         }
         self.users.replace(users);
         self.vpns().for_each(|vpn| vpn.durables.find_owners(&self.users));
-        self.vpns().for_each(|vpn| vpn.apply_rights());
+        self.vpns().for_each(|vpn| subscribing::apply_rights(vpn));
         Ok(())
     }
 
     /// Ends every connection, without taking that for the loss of its publisher.
     pub fn close_connections(&self) {
         self.resources.stopping.store(true, Relaxed);
-        for peer in self.vpns().flat_map(|vpn| vpn.peers()) {
-            peer.owner.outbox.close(Closed::Shutdown);
+        for connection in self.vpns().flat_map(|vpn| vpn.connections()) {
+            connection.outbox.close(Closed::Shutdown);
         }
     }
-}
 
-fn is_set(flag: &AtomicBool) -> bool {
-    flag.load(Relaxed)
+    /// Does what time calls for, until it is dropped.
+    pub async fn keep_up(&self) {
+        let vpns: Vec<_> = self.vpns().cloned().collect();
+        let each =
+            futures_util::future::join_all(vpns.iter().map(|vpn| Upkeep::new(vpn.clone()).run()));
+        tokio::join!(each, upkeep::share_out(&self.resources, &vpns));
+    }
 }

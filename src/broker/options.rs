@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use crate::market::Encoding;
@@ -12,6 +13,8 @@ pub const EVENT_SUBJECT: &[u8] = b"$SUB.event";
 const DEFAULT_WINDOW: usize = 4096;
 /// Below the 65,536 messages at which the strictest stock client starts to drop.
 const MAX_WINDOW: usize = 32_768;
+/// With `ack=dups_ok`. It is well below the 64 MiB at which the strictest stock client drops.
+const DEFAULT_WINDOW_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Images {
@@ -29,14 +32,21 @@ pub enum AckMode {
     DupsOk,
 }
 
+/// How a subscriber acknowledges, and how much it may have unacknowledged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Acknowledging {
+    pub mode: AckMode,
+    pub messages: usize,
+    pub payload_bytes: u64,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Options {
     pub images: Option<Images>,
     /// The least time between conflated messages of a subject. Zero conflates only while behind.
     pub conflate: Option<Duration>,
     pub format: Option<Encoding>,
-    /// The mode, and the most unacknowledged messages.
-    pub ack: Option<(AckMode, usize)>,
+    pub ack: Option<Acknowledging>,
     pub durable: Option<String>,
 }
 
@@ -44,7 +54,8 @@ impl Options {
     /// Splits what follows `$SUB.` into options and a pattern. The error is for the subscriber.
     pub fn parse(text: &str) -> Result<(Self, &str), String> {
         let (list, pattern) = text.split_once('.').ok_or("expected $SUB.<options>.<pattern>")?;
-        let (mut options, mut mode, mut window) = (Self::default(), None, None);
+        let mut options = Self::default();
+        let (mut mode, mut window, mut window_bytes) = (None, None, None);
         let (mut full, mut snapshot, mut image) = (false, false, false);
         for option in list.split(',') {
             let bad = |expected: &str| format!("bad option {option:?}: expected {expected}");
@@ -70,6 +81,10 @@ impl Options {
                     let size = value.parse().ok().filter(|size| (1..=MAX_WINDOW).contains(size));
                     window = Some(size.ok_or_else(|| bad(&format!("1 to {MAX_WINDOW}")))?);
                 }
+                ("window_bytes", Some(value)) => {
+                    let size = value.parse::<ByteSize>().ok().filter(|size| size.0 > 0);
+                    window_bytes = Some(size.ok_or_else(|| bad("a size such as 4MiB"))?.0);
+                }
                 ("durable", Some(name)) if !name.is_empty() => options.durable = Some(name.into()),
                 _ => return Err(format!("unknown option {option:?}")),
             }
@@ -79,8 +94,16 @@ impl Options {
         if options.durable.is_some() && (options.images.is_some() || options.conflate.is_some()) {
             return Err("durable cannot go with an option that sends images or conflates".into());
         }
-        if mode.is_some() || window.is_some() || options.durable.is_some() {
-            options.ack = Some((mode.unwrap_or(AckMode::Each), window.unwrap_or(DEFAULT_WINDOW)));
+        let has_window = window.is_some() || window_bytes.is_some();
+        if mode.is_some() || has_window || options.durable.is_some() {
+            let mode = mode.unwrap_or(AckMode::Each);
+            let default_bytes =
+                if mode == AckMode::DupsOk { DEFAULT_WINDOW_BYTES } else { u64::MAX };
+            options.ack = Some(Acknowledging {
+                mode,
+                messages: window.unwrap_or(DEFAULT_WINDOW),
+                payload_bytes: window_bytes.unwrap_or(default_bytes),
+            });
         }
         Ok((options, pattern))
     }
@@ -102,6 +125,7 @@ pub enum Event<'a> {
     Start { pattern: Cow<'a, str> },
     EndOfImages { images: u64 },
     Loss { dropped: u64 },
+    Mended,
     Suspect { subject: Cow<'a, str>, reason: Cow<'a, str> },
     Ok { subject: Cow<'a, str> },
     Refused { reason: Cow<'a, str> },
@@ -117,7 +141,7 @@ impl Event<'_> {
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(bytes: &[u8]) {
     if let Ok((options, _)) = Options::parse(&String::from_utf8_lossy(bytes)) {
-        assert!(options.ack.is_none_or(|(_, window)| (1..=MAX_WINDOW).contains(&window)));
+        assert!(options.ack.is_none_or(|ack| (1..=MAX_WINDOW).contains(&ack.messages)));
         assert!(options.durable.is_none() || (options.ack.is_some() && options.images.is_none()));
     }
 }
@@ -133,7 +157,7 @@ mod tests {
         let expected = Options {
             images: Some(Images::ThenDeltas),
             conflate: Some(Duration::from_millis(250)),
-            ack: Some((AckMode::Each, 8)),
+            ack: Some(Acknowledging { mode: AckMode::Each, messages: 8, payload_bytes: u64::MAX }),
             ..Options::default()
         };
         assert_eq!((options, pattern), (expected, "md.>"));

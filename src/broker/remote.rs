@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
+use super::access::Account;
 use super::headers::Instructions;
-use super::ingest::Place;
+use super::record::Message;
 use super::report::{EventReport, Health, InstanceReport};
-use super::requests::Reserved;
-use super::{Account, Batch, Message, ReplyPath, Vpn};
+use super::router::{LockedImage, ReplyPath, Router};
 use crate::cache::{Effect, Image, Problem, Reason, Source};
-use crate::clock::{self, Millis};
 
 pub trait Remote: Send + Sync {
     /// Offers a local client's `$GET` or `$CACHE` request. Returns true if the link will see to the
@@ -32,11 +31,6 @@ pub trait Remote: Send + Sync {
     fn events(&self) -> Vec<EventReport>;
 }
 
-/// Whether `subject` is one of the broker's own, and so never an ordinary message's.
-pub fn is_reserved(subject: &[u8]) -> bool {
-    Reserved::of(subject).is_some()
-}
-
 /// A peer's image, and what it takes to bring it up to date.
 pub struct Adoption<'a> {
     pub cache_number: usize,
@@ -47,16 +41,11 @@ pub struct Adoption<'a> {
     pub continuous: bool,
 }
 
-impl Batch<'_> {
-    /// Has images remember `publisher` for the messages that follow, in place of the connection.
-    pub fn publish_as(&mut self, publisher: u64) {
-        self.outlet.source = publisher;
-    }
-
-    /// Puts a peer's image in place of one that is suspect or absent, and tells those who hold it.
-    pub fn adopt(&mut self, adoption: Adoption<'_>) -> Result<(), Problem> {
-        let Adoption { cache_number, mut image, later, continuous } = adoption;
-        let (cache, now) = (&self.outlet.vpn.caches().all[cache_number], self.outlet.now);
+impl Adoption<'_> {
+    /// Puts the image in place of one that is suspect or absent, and tells those who hold it.
+    pub fn carry_out(self, router: &mut Router<'_>) -> Result<(), Problem> {
+        let Self { cache_number, mut image, later, continuous } = self;
+        let cache = &router.routing.shared.caches.all[cache_number];
         let (mut locked, slot) = cache.lock(image.subject());
         let before = slot.and_then(|slot| locked.image(slot)).map(Image::suspicion);
         if before == Some(None) {
@@ -67,10 +56,11 @@ impl Batch<'_> {
         }
         let mut slot = Some(locked.put(slot, image)?);
         for (publisher, Message { subject, headers, payload, .. }) in later {
+            let source = Source { publisher, now: router.now() };
             let version = Instructions::read(headers, true).map_or(2, |i| i.payload_version);
-            let (read, decision) = cache.read(subject, payload, version, &mut self.scratch.packed);
-            let source = Source { publisher, now };
-            let outcome = locked.apply(slot, &read, decision, source, &mut self.scratch.spare);
+            let (read, decision) =
+                cache.read(subject, payload, version, &mut router.scratch.packed);
+            let outcome = locked.apply(slot, &read, decision, source, &mut router.scratch.spare);
             slot = outcome.slot.filter(|_| outcome.effect != Effect::Removed);
         }
         let Some(slot) = slot else { return Ok(()) };
@@ -79,39 +69,7 @@ impl Batch<'_> {
         }
         // A new image says in its headers that it is suspect, so that is no event.
         let before = before.unwrap_or_else(|| locked.image(slot)?.suspicion());
-        self.tell(Place { cache_number, locked: &mut locked, slot }, Effect::Begun, before);
+        router.tell(LockedImage { cache_number, locked: &mut locked, slot }, Effect::Begun, before);
         Ok(())
-    }
-
-    /// Marks a subject's image suspect if its last message came from `publisher`.
-    pub fn mark_if_from(&mut self, subject: &[u8], publisher: u64, reason: Reason) {
-        let Some(cache_number) = self.finder.find(subject) else { return };
-        let (mut locked, slot) = self.outlet.vpn.caches().all[cache_number].lock(subject);
-        let is_theirs =
-            |&slot: &usize| locked.image(slot).is_some_and(|i| i.publisher == publisher);
-        if let Some(slot) = slot.filter(is_theirs) {
-            self.mark(Place { cache_number, locked: &mut locked, slot }, reason);
-        }
-    }
-}
-
-impl Vpn {
-    /// Runs `first`, then `act` with its result, and lets no client publish from the start of the
-    /// one to the end of the other. `first` may pull from a session, but must not publish.
-    pub fn without_publishers<T, U>(
-        &self,
-        first: impl FnOnce() -> T,
-        act: impl FnOnce(T, &mut Batch<'_>) -> U,
-    ) -> U {
-        let routes = self.routes.write();
-        let found = first();
-        Batch::run_with(self, &routes, None, &mut Default::default(), clock::now(), |batch| {
-            act(found, batch)
-        })
-    }
-
-    /// Has every suspect subject's publisher asked for a recap now, however often it was before.
-    pub fn ask_afresh(&self, now: Millis) {
-        self.recaps.listener_arrived(now);
     }
 }

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::Vpn;
 use super::monitor::Raised;
 
 /// Items on one page of a list.
@@ -164,9 +163,8 @@ pub struct EventReport {
 }
 
 impl EventReport {
-    pub(super) fn new(vpn: &Vpn, Raised { number, time, kind, total, detail }: Raised) -> Self {
-        let node = vpn.resources.node_name.clone();
-        Self { kind: kind.into(), node, number, unix_ms: time, total, detail }
+    pub(super) fn new(node: &str, Raised { number, time, kind, total, detail }: Raised) -> Self {
+        Self { kind: kind.into(), node: node.into(), number, unix_ms: time, total, detail }
     }
 }
 

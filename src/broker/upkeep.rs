@@ -1,125 +1,122 @@
 //! What the broker does as time passes, and not because a message came.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::json;
-
-use super::access::EVENT_PREFIX;
-use super::batch::Batch;
-use super::ingest::Place;
-use super::monitor::Raised;
-use super::recap::Asked;
-use super::record::Message;
-use super::report::EventReport;
-use super::{Broker, Vpn};
-use crate::cache::{Cache, Position, Reason};
-use crate::clock::{self, Millis, millis};
+use super::chores::step_through;
+use super::router::{Asked, LockedImage, Router};
+use super::subscribing::remove_spent;
+use super::vpn::{Resources, Vpn};
+use super::work::Work;
+use crate::cache::{Cache, Position};
+use crate::clock::{self, Millis};
 
 const TICK: Duration = Duration::from_millis(50);
 /// Steps of the caches looked at in one tick: all of a small cache, and a million images in a second.
 const STEPS_PER_TICK: usize = 128;
+/// Connections that are rebalanced before others get a turn.
+const CONNECTIONS_AT_ONCE: usize = 256;
 
-impl Broker {
-    /// Runs until it is dropped.
-    pub async fn keep_up(&self) {
-        let mut positions = vec![Position::default(); self.vpns().count()];
-        loop {
-            tokio::time::sleep(TICK).await;
-            for (vpn, position) in self.vpns().zip(&mut positions) {
-                vpn.tick(position, clock::now());
-            }
-            self.share_out();
-        }
-    }
-
-    /// Takes back memory and disk from sessions that had them before they became scarce.
-    fn share_out(&self) {
-        let (excess, short) =
-            (self.resources.disk.take_spill_excess(), self.resources.memory.is_short());
-        if excess == 0 && !short {
-            return;
-        }
-        let sessions: Vec<_> = self.vpns().flat_map(|vpn| vpn.sessions()).collect();
-        sessions.iter().for_each(|session| session.rebalance());
-        if excess > 0 {
-            let largest = sessions.iter().max_by_key(|session| session.gauges(0).disk_bytes);
-            largest.into_iter().for_each(|session| session.shed(excess));
-        }
-    }
+/// One VPN's upkeep. It takes the time as an argument, and works a turn at a time.
+pub struct Upkeep {
+    vpn: Arc<Vpn>,
+    /// How far the caches have been looked through for ages and unanswered recap requests.
+    position: Position,
+    steps_left: usize,
 }
 
-impl Vpn {
-    pub(super) fn tick(&self, position: &mut Position, now: Millis) {
-        self.expire_recaps(now);
-        self.remove_spent();
-        self.sweep(position, now);
-        self.publish_events(now);
+impl Upkeep {
+    pub fn new(vpn: Arc<Vpn>) -> Self {
+        Self { vpn, position: Position::default(), steps_left: 0 }
     }
 
-    fn sweep(&self, position: &mut Position, now: Millis) {
-        let heard = self.routes.read().subscriptions.has_name(b"$RECAP");
+    /// Runs until it is dropped.
+    pub async fn run(mut self) {
+        let shared = self.vpn.routing.shared.clone();
+        let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + TICK, TICK);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            if self.do_some(clock::now()) {
+                shared.has_chores.notify_one();
+                tokio::task::yield_now().await;
+            }
+            tokio::select! {
+                biased;
+                _ = ticks.tick() => self.tick(clock::now()),
+                () = shared.has_chores.notified() => {}
+            }
+        }
+    }
+
+    /// Notes that it is time for another round.
+    pub fn tick(&mut self, now: Millis) {
+        self.vpn.routing.recaps.expire(now);
+        self.steps_left = STEPS_PER_TICK;
+        self.vpn.publish_events(now);
+    }
+
+    /// Does a turn's worth of what is due. Returns whether there is more.
+    pub fn do_some(&mut self, now: Millis) -> bool {
+        self.vpn.chores.do_some(&self.vpn.routing, now) | remove_spent(&self.vpn) | self.sweep(now)
+    }
+
+    fn sweep(&mut self, now: Millis) -> bool {
+        if self.steps_left == 0 {
+            return false;
+        }
+        let routing = &self.vpn.routing;
+        let is_heard = routing.routes.read().has_recap_listeners();
         let has_work = |cache: &Cache| {
             let ages = !(cache.settings.stale_after.is_zero() && cache.settings.lifetime.is_zero());
-            (ages && cache.subjects() > 0) || (heard && cache.suspects() > 0)
+            (ages && cache.subjects() > 0) || (is_heard && cache.suspects() > 0)
         };
-        for _ in (0..STEPS_PER_TICK).filter(|_| self.caches().all.iter().any(has_work)) {
-            let next = self.step_through(*position, now, |batch, place| {
-                batch.age(Place { locked: place.locked, ..place });
-                if heard {
-                    batch.ask_again(place);
+        if !self.vpn.caches().all.iter().any(has_work) {
+            self.steps_left = 0;
+        }
+        let mut work = Work::default();
+        while self.steps_left > 0 && !work.is_enough() {
+            let next = step_through(routing, self.position, now, &mut work, |router, at| {
+                router.age(LockedImage { locked: at.locked, ..at });
+                if is_heard {
+                    ask_again(router, at);
                 }
             });
-            *position = next.unwrap_or_default();
-            if next.is_none() {
-                break;
-            }
+            self.position = next.unwrap_or_default();
+            self.steps_left = if next.is_some() { self.steps_left - 1 } else { 0 };
         }
-    }
-
-    pub fn publish_events(&self, now: Millis) {
-        for event in self.monitor().take_unsent(now) {
-            self.log(&event);
-            let subject = [EVENT_PREFIX, event.kind.as_bytes()].concat();
-            let body = json!(EventReport::new(self, event)).to_string();
-            self.maintain(now, |batch| batch.announce(Message::new(&subject, body.as_bytes())));
-        }
-    }
-
-    /// JSON escapes whatever users' text could do to a log line.
-    fn log(&self, Raised { kind, total, detail, .. }: &Raised) {
-        let vpn = &self.name;
-        match *kind {
-            "bus" if detail["state"] == "connected" => tracing::info!(vpn, total, "bus: {detail}"),
-            "plugin" => tracing::warn!(vpn, total, "Mama Logs: {detail}"),
-            "ok" | "spill" | "admin" | "instance" => tracing::info!(vpn, total, "{kind}: {detail}"),
-            _ => tracing::warn!(vpn, total, "{kind}: {detail}"),
-        }
+        self.steps_left > 0
     }
 }
 
-impl Batch<'_> {
-    /// Applies `lifetime` and `stale_after`.
-    pub(super) fn age(&mut self, place: Place<'_, '_>) {
-        let Some(image) = place.locked.image(place.slot) else { return };
-        let (settings, age) =
-            (&place.locked.cache.settings, self.outlet.now.saturating_sub(image.updated));
-        let is_past = |limit: Duration| !limit.is_zero() && age >= millis(limit);
-        if is_past(settings.lifetime) {
-            self.remove(place);
-        } else if image.suspicion().is_none() && is_past(settings.stale_after) {
-            self.mark(place, Reason::Silence);
-        }
+fn ask_again(router: &mut Router<'_>, LockedImage { locked, slot, .. }: LockedImage<'_, '_>) {
+    let now = router.now();
+    let Some(image) = locked.image(slot) else { return };
+    let is_due = |_: &_| router.routing.recaps.is_due(image, now);
+    let Some(reason) = image.suspicion().filter(is_due) else { return };
+    if let Asked::Now | Asked::NobodyListens = router.ask_for_recap(image.subject(), reason.name())
+    {
+        locked.note_asked(slot, now, true);
     }
+}
 
-    fn ask_again(&mut self, Place { locked, slot, .. }: Place<'_, '_>) {
-        let (recaps, now) = (&self.outlet.vpn.recaps, self.outlet.now);
-        let Some(image) = locked.image(slot) else { return };
-        let Some(reason) = image.suspicion().filter(|_| recaps.is_due(image, now)) else { return };
-        if matches!(
-            self.ask_for_recap(image.subject(), reason.name()),
-            Asked::Now | Asked::NobodyListens
-        ) {
-            locked.note_asked(slot, now, true);
+/// Takes back memory and disk from backlogs that had them before they became scarce. It runs until
+/// it is dropped.
+pub async fn share_out(resources: &Resources, vpns: &[Arc<Vpn>]) {
+    loop {
+        tokio::time::sleep(TICK).await;
+        let excess = resources.disk.take_spill_excess();
+        if excess == 0 && !resources.memory.is_short() {
+            continue;
+        }
+        let connections: Vec<_> = vpns.iter().flat_map(|vpn| vpn.connections()).collect();
+        let mut on_disk = Vec::new();
+        for connections in connections.chunks(CONNECTIONS_AT_ONCE) {
+            on_disk.extend(connections.iter().map(|each| (each.outbox.rebalance(), &each.outbox)));
+            tokio::task::yield_now().await;
+        }
+        let largest = on_disk.into_iter().max_by_key(|&((bytes, _), _)| bytes);
+        if let Some(((_, backlog), outbox)) = largest.filter(|_| excess > 0) {
+            outbox.shed(backlog, excess);
         }
     }
 }

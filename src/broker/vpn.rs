@@ -1,24 +1,32 @@
-//! One subject space, with its own caches, durables, clients and statistics.
+//! One subject space, with its own caches, durables, connections and statistics.
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
+use serde_json::json;
 
-use super::client::Peer;
+use super::backlog::Rules;
+use super::chores::{Chores, Departure, step_through};
+use super::connection::Connection;
 use super::durable::Durables;
-use super::monitor::Monitor;
-use super::recap::Recaps;
+use super::memory::Memory;
+use super::monitor::{Monitor, Raised};
+use super::outbox::Touched;
+use super::record::Message;
+use super::refusal::Refusal;
 use super::remote::Remote;
-use super::routes::Routes;
-use super::session::{Memory, Session, Shared, Sizes, Spiller};
-use super::{Account, Client, Hello, Refusal};
-use crate::cache::{Caches, Pools};
+use super::report::{EventReport, Health};
+use super::reserved::EVENT_PREFIX;
+use super::router::{LockedImage, Recaps, Router, Routes, Routing};
+use super::shared::Shared;
+use super::spiller::Spiller;
+use super::work::Work;
+use crate::cache::{Cache, Caches, Image, Pools, Position, Reason};
 use crate::clock::{self, Millis};
-use crate::market::dictionary::Dictionary;
-use crate::settings::{self, Flow, Limits, Settings};
+use crate::settings::{self, Limits, Settings};
 use crate::store::disk::DiskBudget;
 use crate::store::journal::OpenError;
 use crate::subject;
@@ -53,16 +61,12 @@ impl Resources {
 pub struct Vpn {
     pub name: String,
     pub resources: Arc<Resources>,
-    pub flow: Arc<Flow>,
     pub remote: OnceLock<Arc<dyn Remote>>,
-    pub(super) shared: Arc<Shared>,
-    pub(super) routes: RwLock<Routes>,
+    pub(super) rules: Arc<Rules>,
+    pub(super) routing: Routing,
     pub(super) durables: Durables,
-    pub(super) recaps: Recaps,
-    pub(super) peers: Mutex<BTreeMap<u64, Arc<Peer>>>,
-    /// Connections with a subscription that will end by its count.
-    pub(super) counting_down: Mutex<BTreeMap<u64, Arc<Peer>>>,
-    pub(super) run_size: usize,
+    pub(super) chores: Chores,
+    pub(super) connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
     cache_named_sources: bool,
 }
 
@@ -74,42 +78,42 @@ impl Vpn {
         journal_dir: &Path,
         resources: Arc<Resources>,
     ) -> Result<Arc<Self>, OpenError> {
-        let shared = Arc::new(Shared {
-            caches,
-            monitor: Monitor::default(),
-            memory: resources.memory.clone(),
-            spiller: resources.spiller.clone(),
-            dictionary: Arc::new(Dictionary::standard()),
-        });
-        let mut routes = Routes::default();
-        let durables = Durables::open(journal_dir, resources.disk.clone(), &shared, &mut routes)?;
+        let shared = Shared::new(caches, resources.memory.clone());
+        let rules = Rules::new(settings.flow.clone());
         Ok(Arc::new(Self {
             name: name.into(),
-            resources,
-            flow: Arc::new(settings.flow.clone()),
             remote: OnceLock::new(),
-            shared,
-            routes: RwLock::new(routes),
-            durables,
-            recaps: Recaps::default(),
-            peers: Mutex::default(),
-            counting_down: Mutex::default(),
-            run_size: Sizes::of(&settings.flow).run,
+            durables: Durables::open(journal_dir, resources.disk.clone(), &shared)?,
+            routing: Routing {
+                shared,
+                routes: RwLock::new(Routes::new(rules.run)),
+                recaps: Recaps::default(),
+                run_size: rules.run,
+            },
+            rules,
+            resources,
+            chores: Chores::default(),
+            connections: Mutex::default(),
             cache_named_sources: settings.cache_named_sources,
         }))
     }
 
+    #[inline]
     pub fn caches(&self) -> &Caches {
-        &self.shared.caches
+        &self.routing.shared.caches
     }
 
+    #[inline]
     pub fn monitor(&self) -> &Monitor {
-        &self.shared.monitor
+        &self.routing.shared.monitor
     }
 
-    /// A client with every right, for a part of the broker itself.
-    pub fn connect_inside(self: &Arc<Self>, hello: Hello) -> Client {
-        Client::new(self.clone(), Account::unrestricted(&self.name), hello)
+    pub fn flow(&self) -> &settings::Flow {
+        &self.rules.flow
+    }
+
+    pub fn health(&self) -> Health {
+        self.remote.get().map_or(Health::Serving, |remote| remote.health())
     }
 
     /// Whether a cache was left unconfigured, so that OpenMAMA's sources are cached as they are named.
@@ -123,18 +127,122 @@ impl Vpn {
             return Err(Refusal::BadSubject);
         }
         if !self.caches().add_pattern(pattern) {
-            self.monitor().limit("cached_sources", || serde_json::json!({"pattern": pattern}));
+            self.monitor().limit("cached_sources", || json!({"pattern": pattern}));
             return Err(Refusal::Limit("cached_sources"));
         }
         Ok(())
     }
 
-    pub(super) fn peers(&self) -> Vec<Arc<Peer>> {
-        self.peers.lock().values().cloned().collect()
+    pub(super) fn connections(&self) -> Vec<Arc<Connection>> {
+        self.connections.lock().values().cloned().collect()
     }
 
-    pub(super) fn sessions(&self) -> Vec<Arc<Session>> {
-        self.peers().iter().flat_map(|peer| peer.sessions()).collect()
+    /// Lets the broker itself route something.
+    pub fn maintain<T>(&self, now: Millis, act: impl FnOnce(&mut Router<'_>) -> T) -> T {
+        self.act_on(&self.routing.routes.read(), now, act)
+    }
+
+    /// Runs `first`, then `act` with its result, and lets no client publish from the start of the
+    /// one to the end of the other. `first` may pull from a session, but must not publish.
+    pub fn without_publishers<T, U>(
+        &self,
+        first: impl FnOnce() -> T,
+        act: impl FnOnce(T, &mut Router<'_>) -> U,
+    ) -> U {
+        let routes = self.routing.routes.write();
+        let found = first();
+        self.act_on(&routes, clock::now(), |router| act(found, router))
+    }
+
+    fn act_on<T>(&self, routes: &Routes, now: Millis, act: impl FnOnce(&mut Router<'_>) -> T) -> T {
+        let mut touched = Touched::by_broker();
+        touched.now = now;
+        self.routing.run(routes, touched, act).0
+    }
+
+    /// Has every suspect subject's publisher asked for a recap now, however often it was before.
+    pub fn ask_afresh(&self, now: Millis) {
+        self.routing.recaps.listener_arrived(now);
+    }
+
+    /// Marks the images of a publisher that has gone. It takes a moment at most: what is left of a
+    /// large cache is marked right afterwards, in the background. No lock may be held.
+    pub fn publisher_departed(&self, departure: Departure, now: Millis) {
+        if self.resources.stopping.load(Relaxed) {
+            return;
+        }
+        self.chores.mark(departure);
+        if self.chores.mark_some(&self.routing, now) {
+            self.routing.shared.has_chores.notify_one();
+        }
+    }
+
+    /// Passes each image that `wanted` picks to `act`, and returns how many there were. This walks
+    /// every cache, so it is not for a thread that routes.
+    pub fn act_on_images(
+        &self,
+        wanted: impl Fn(&Cache, &Image) -> bool,
+        mut act: impl FnMut(&mut Router<'_>, LockedImage<'_, '_>),
+    ) -> u64 {
+        let mut position = Some(Position::default());
+        let mut count = 0;
+        while let Some(from) = position {
+            let work = &mut Work::default();
+            position = step_through(&self.routing, from, clock::now(), work, |router, at| {
+                if at.locked.image(at.slot).is_some_and(|image| wanted(at.locked.cache, image)) {
+                    count += 1;
+                    act(router, at);
+                }
+            });
+        }
+        count
+    }
+
+    /// Marks suspect each image that `wanted` picks, as [`Self::act_on_images`] finds them.
+    pub fn mark_suspect(&self, reason: Reason, wanted: impl Fn(&Cache, &Image) -> bool) -> u64 {
+        self.act_on_images(wanted, |router, image| router.mark(image, reason))
+    }
+
+    /// Appends the records of the images that `wanted` picks, from `from` until there are about
+    /// `bytes`. Returns how many, and where to go on.
+    pub fn export(
+        &self,
+        from: Position,
+        bytes: usize,
+        wanted: impl Fn(&Cache, &Image) -> bool,
+        records: &mut Vec<u8>,
+    ) -> (u64, Option<Position>) {
+        let mut count = 0;
+        let mut packed = Vec::new();
+        let next = self.caches().walk(from, |cache, image| {
+            if wanted(cache, image) {
+                image.save(cache.dictionary(image.subject()), &mut packed, records);
+                count += 1;
+            }
+            records.len() < bytes
+        });
+        (count, next)
+    }
+
+    /// Logs the events that have been raised, and publishes them on `$EVENT.<kind>`.
+    pub fn publish_events(&self, now: Millis) {
+        for event in self.monitor().take_unsent(now) {
+            self.log(&event);
+            let subject = [EVENT_PREFIX, event.kind.as_bytes()].concat();
+            let body = json!(EventReport::new(&self.resources.node_name, event)).to_string();
+            self.maintain(now, |router| router.announce(Message::new(&subject, body.as_bytes())));
+        }
+    }
+
+    /// JSON escapes whatever users' text could do to a log line.
+    fn log(&self, Raised { kind, total, detail, .. }: &Raised) {
+        let vpn = &self.name;
+        match *kind {
+            "bus" if detail["state"] == "connected" => tracing::info!(vpn, total, "bus: {detail}"),
+            "plugin" => tracing::warn!(vpn, total, "Mama Logs: {detail}"),
+            "ok" | "spill" | "admin" | "instance" => tracing::info!(vpn, total, "{kind}: {detail}"),
+            _ => tracing::warn!(vpn, total, "{kind}: {detail}"),
+        }
     }
 
     /// Syncs and closes the journal. This waits for the disk.

@@ -1,6 +1,5 @@
 //! Carrying messages between the broker and the bus.
 
-use std::sync::Arc;
 use std::task::Poll;
 
 use async_nats::Subject;
@@ -122,7 +121,7 @@ impl Link {
         }
         let Self { client, shared, instances, .. } = self;
         let is_recovering = instances.iter().any(|instance| instance.recovery.is_some());
-        let publish = |batch: &mut Batch<'_>| {
+        let publish = |batch: &mut Batch<'_, '_>| {
             for (index, &(message, Arrival { publisher, place })) in run.iter().enumerate() {
                 batch.expect(|| Some(run.get(index + 1)?.0.subject.as_bytes()));
                 let subject = message.subject.as_bytes();
@@ -204,9 +203,9 @@ fn remember(
 impl Link {
     /// Sends from the sessions that are ready, as far as the connection has room.
     pub(super) fn export_some(&mut self) {
-        let owner = self.client.owner().clone();
+        let connection = self.client.connection().clone();
         while self.shared.connection.has_room() {
-            let Some(session) = owner.outbox.next_ready(clock::now()) else { return };
+            let Some(session) = connection.next_ready(clock::now()) else { return };
             if self.pull(&session) {
                 session.requeue();
             }
@@ -216,14 +215,14 @@ impl Link {
     /// Numbers and queues every message that local clients have published until now.
     pub(super) fn export_all(&mut self) {
         let (exports, sent) = (self.exports.clone(), self.exported);
-        let waiting = exports.gauges(0).messages;
+        let waiting = exports.gauges(0).map_or(0, |gauges| gauges.messages);
         while self.pull(&exports) && self.exported - sent <= waiting {}
     }
 
     /// Returns whether the session may have more.
-    fn pull(&mut self, session: &Arc<Session>) -> bool {
+    fn pull(&mut self, session: &Session) -> bool {
         let (mut out, mut bytes, before) = (Vec::new(), 0, self.exported);
-        let is_exports = session.id == self.exports.id;
+        let is_exports = session.id() == self.exports.id();
         let more = session.pull(clock::now(), |delivery| {
             let Message { subject, headers, payload, .. } = delivery.message;
             let message = match is_exports {
@@ -243,8 +242,8 @@ impl Link {
     }
 
     fn export(&mut self, Delivery { kind, message, .. }: Delivery<'_>) -> Option<OutboundMessage> {
-        if kind == DeliveryKind::Event {
-            if let Ok(Event::Loss { dropped }) = serde_json::from_slice(message.payload) {
+        if let DeliveryKind::Event(event) = kind {
+            if let &Event::Loss { dropped } = event {
                 self.shared.vpn.monitor().add(Counter::BusUnsent, dropped);
                 self.ledger.skip();
             }

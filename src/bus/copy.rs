@@ -13,7 +13,7 @@ use super::instance::{Instance, Recovery};
 use super::ledger::{Ledger, SILENCE};
 use super::link::Link;
 use super::wire::{Answer, DIRECT, FORMAT, OriginId, Page, PageRequest, Progress};
-use crate::broker::{Adoption, Batch, Counter};
+use crate::broker::{Adoption, Counter, Router};
 use crate::cache::{Cache, Image, Position, SavedImage};
 use crate::clock::Millis;
 
@@ -257,7 +257,13 @@ impl Link {
         Ok(())
     }
 
-    fn adopt(&mut self, cache_number: usize, mut image: Image, page: &Page, batch: &mut Batch<'_>) {
+    fn adopt(
+        &mut self,
+        cache_number: usize,
+        mut image: Image,
+        page: &Page,
+        batch: &mut Router<'_>,
+    ) {
         let Some(Recovery { history, copy: Some(copy), .. }) =
             &mut self.instances[cache_number].recovery
         else {
@@ -280,7 +286,7 @@ impl Link {
             image.publisher = own.unwrap_or(image.publisher);
         }
         let continuous = held.is_some() && !is_unheard;
-        let refused = batch.adopt(Adoption { cache_number, image, later, continuous }).err();
+        let refused = Adoption { cache_number, image, later, continuous }.carry_out(batch).err();
         if let Some(limit) = refused.and_then(|problem| problem.limit()) {
             vpn.monitor().limit(limit, || json!({"subject": crate::subject::text(&subject)}));
         }

@@ -32,7 +32,7 @@ const INPUTS_AT_ONCE: usize = 256;
 pub struct Link {
     pub(super) shared: Arc<Shared>,
     pub(super) client: Client,
-    pub(super) exports: Arc<Session>,
+    pub(super) exports: Session,
     /// Messages taken from `exports` so far.
     pub(super) exported: u64,
     /// `exports` still holds what was published while the node was cut off.
@@ -77,7 +77,7 @@ impl Link {
             ..Flow::default()
         };
         let exports =
-            client.open(b"bus"[..].into(), "bus", Some(Options::default()), Some(flow.into()))?;
+            client.open(b"bus"[..].into(), "bus", Some(Options::default()), Some(flow))?;
         for pattern in own_lanes.iter().chain(&voice) {
             client.follow(&exports, pattern.as_bytes())?;
         }
@@ -111,7 +111,7 @@ impl Link {
     }
 
     pub async fn run(mut self) {
-        let (shared, owner) = (self.shared.clone(), self.client.owner().clone());
+        let (shared, connection) = (self.shared.clone(), self.client.connection().clone());
         let (mut ticks, mut inputs, mut turn) = (tokio::time::interval(TICK), Vec::new(), 0);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -125,7 +125,7 @@ impl Link {
                     self.check_connection().await;
                     tokio::task::yield_now().await;
                 }
-                () = owner.outbox.wait(), if may_send => self.export_some(),
+                () = connection.outbox.wait(), if may_send => self.export_some(),
                 () = shared.connection.drained.notified(), if !may_send => {}
                 _ = self.inputs.recv_many(&mut inputs, INPUTS_AT_ONCE) => self.take(&mut inputs).await,
                 _ = ticks.tick() => self.tick().await,
@@ -228,8 +228,8 @@ impl Link {
         self.catch_up().await;
         let now = clock::now();
         self.connection = current;
-        self.client.owner().outbox.set_writable(current.is_some());
-        self.backlog = self.exports.gauges(now).messages > 0;
+        self.client.connection().outbox.set_writable(current.is_some());
+        self.backlog = self.exports.gauges(now).is_some_and(|gauges| gauges.messages > 0);
         let may_have_peer = |i: &Instance, ledger: &Ledger| {
             current.is_some() && (current != last || i.best_peer(ledger, now).is_some())
         };
@@ -338,14 +338,17 @@ impl Link {
 impl Shared {
     /// A client whose plain session gets the broker's replies.
     pub(super) fn connect_inside(&self) -> Client {
-        self.vpn.connect_inside(Hello {
-            protocol: "bus",
-            name: "bus".into(),
-            no_echo: true,
-            reply_tag: Some(b"reply"[..].into()),
-            is_bus: true,
-            ..Hello::default()
-        })
+        Client::inside(
+            &self.vpn,
+            Hello {
+                protocol: "bus",
+                name: "bus".into(),
+                no_echo: true,
+                reply_tag: Some(b"reply"[..].into()),
+                is_bus: true,
+                ..Hello::default()
+            },
+        )
     }
 }
 

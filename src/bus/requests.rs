@@ -348,9 +348,9 @@ async fn ask_here(shared: &Shared, request: &str, body: &[u8]) -> (Vec<Reply>, R
     let asked = Message { reply: b"here", ..Message::new(request.as_bytes(), body) };
     _ = client.batch(clock::now(), |batch| batch.publish(asked));
     client.wait().await;
-    let outbox = &client.owner().outbox;
+    let outbox = &client.connection().outbox;
     loop {
-        while let Some(session) = outbox.next_ready(clock::now()) {
+        while let Some(session) = client.connection().next_ready(clock::now()) {
             session.pull(clock::now(), |delivery| {
                 let Message { headers, payload, .. } = delivery.message;
                 replies.push(Reply { headers: headers.into(), payload: payload.to_vec().into() });

@@ -4,5 +4,6 @@ pub mod amqp;
 mod descriptors;
 pub mod http;
 pub mod nats;
+mod output;
 pub mod socket;
 pub mod tls;

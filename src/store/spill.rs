@@ -1,8 +1,12 @@
 //! The files behind sessions' disk queues.
 //!
 //! ```text
-//! segment   "TWSPILL" | format version: u8 | block...
+//! segment   "TWSPILL" | format version: u8 | region...
+//! region    block... | room for more of the same queue's
 //! ```
+//!
+//! Short queues share segments, so that files are as few as the bytes need. A queue's regions double
+//! in size until it has segments of its own, so one that is stuck keeps few of the shared ones.
 //!
 //! A queue lives no longer than its connection, so where each block lies and its checksum are kept
 //! in memory only, and nothing is synced. Files are opened for each call, so that any number of
@@ -21,6 +25,7 @@ use super::data_dir::create_private_dir;
 use super::disk::{DiskBudget, Use};
 
 const HEADER: &[u8; 8] = b"TWSPILL\x01";
+const SMALLEST_REGION: u64 = 1024;
 
 /// Numbered files. Tests put failing ones here.
 pub trait Files: Send {
@@ -71,6 +76,8 @@ impl Files for Folder {
 pub struct Segment {
     file: u64,
     len: AtomicU64,
+    /// Where the last region ends.
+    reserved: AtomicU64,
     unused: mpsc::Sender<Unused>,
 }
 
@@ -81,6 +88,14 @@ impl Drop for Segment {
     fn drop(&mut self) {
         _ = self.unused.send((self.file, *self.len.get_mut()));
     }
+}
+
+/// Where a queue's next block goes, if it fits.
+#[derive(Clone, Debug, Default)]
+pub struct Region {
+    segment: Weak<Segment>,
+    next: u64,
+    end: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -117,53 +132,89 @@ pub struct SpillStore {
     files: Box<dyn Files>,
     budget: Arc<DiskBudget>,
     next_file: u64,
+    /// The segment from which short queues get their regions.
+    shared: Weak<Segment>,
     unused: (mpsc::Sender<Unused>, mpsc::Receiver<Unused>),
 }
 
 impl SpillStore {
     pub fn new(files: Box<dyn Files>, budget: Arc<DiskBudget>) -> Self {
-        Self { files, budget, next_file: 0, unused: mpsc::channel() }
+        Self { files, budget, next_file: 0, shared: Weak::new(), unused: mpsc::channel() }
     }
 
-    /// Appends `parts` as one block to a queue's `current` segment, or to a new one if that has
-    /// reached `segment_size`.
+    /// Writes `bytes` as one block of a queue that has `on_disk` bytes written already.
     pub fn write(
         &mut self,
-        current: &mut Weak<Segment>,
+        region: &mut Region,
+        on_disk: u64,
         segment_size: u64,
-        parts: [&[u8]; 2],
+        bytes: &[u8],
     ) -> io::Result<Block> {
-        let len = parts[0].len() + parts[1].len();
+        let len = bytes.len() as u64;
         self.delete_unused();
-        if !self.budget.has_room(Use::Spill, (HEADER.len() + len) as u64) {
+        if !self.budget.has_room(Use::Spill, HEADER.len() as u64 + len) {
             return Err(io::ErrorKind::StorageFull.into());
         }
-        // After a failure the file's end is unknown, so the next block starts another.
-        let open = std::mem::take(current).upgrade();
-        let segment = match open.filter(|segment| segment.len.load(Relaxed) < segment_size) {
-            Some(segment) => segment,
+        // After a failure the region's content is unknown, so the next block starts another.
+        let last = std::mem::take(region);
+        let (segment, place) = match last.segment.upgrade() {
+            Some(segment) if last.next + len <= last.end => (segment, last),
+            ended => {
+                if let Some(segment) = ended {
+                    _ = segment.reserved.compare_exchange(last.end, last.next, Relaxed, Relaxed);
+                }
+                let wanted = (on_disk + len).max(SMALLEST_REGION);
+                self.reserve(wanted, len, segment_size)?
+            }
+        };
+        self.write_at(&segment, place.next, bytes)?;
+        *region = Region { next: place.next + len, ..place };
+        Ok(Block {
+            segment,
+            offset: place.next,
+            len: bytes.len(),
+            checksum: crc32fast::hash(bytes),
+        })
+    }
+
+    /// A region of about `wanted` bytes, and at least `needed`.
+    fn reserve(
+        &mut self,
+        wanted: u64,
+        needed: u64,
+        segment_size: u64,
+    ) -> io::Result<(Arc<Segment>, Region)> {
+        let is_short = wanted < segment_size / 4;
+        let has_room = |segment: &Arc<Segment>| segment.reserved.load(Relaxed) < segment_size;
+        let segment = match self.shared.upgrade().filter(|shared| is_short && has_room(shared)) {
+            Some(shared) => shared,
             None => self.new_segment()?,
         };
-        let (offset, mut checksum) = (segment.len.load(Relaxed), crc32fast::Hasher::new());
-        for part in parts {
-            self.append(&segment, part)?;
-            checksum.update(part);
+        if is_short {
+            self.shared = Arc::downgrade(&segment);
         }
-        *current = Arc::downgrade(&segment);
-        Ok(Block { segment, offset, len, checksum: checksum.finalize() })
+        let size = if is_short { wanted } else { segment_size.max(needed) };
+        let next = segment.reserved.fetch_add(size, Relaxed);
+        let region = Region { segment: Arc::downgrade(&segment), next, end: next + size };
+        Ok((segment, region))
     }
 
     fn new_segment(&mut self) -> io::Result<Arc<Segment>> {
         self.next_file += 1;
-        let unused = self.unused.0.clone();
-        let segment = Arc::new(Segment { file: self.next_file, len: AtomicU64::new(0), unused });
-        self.append(&segment, HEADER)?;
+        let segment = Arc::new(Segment {
+            file: self.next_file,
+            len: AtomicU64::new(0),
+            reserved: AtomicU64::new(HEADER.len() as u64),
+            unused: self.unused.0.clone(),
+        });
+        self.write_at(&segment, 0, HEADER)?;
         Ok(segment)
     }
 
-    fn append(&mut self, segment: &Segment, bytes: &[u8]) -> io::Result<()> {
-        self.budget.add(Use::Spill, bytes.len() as u64);
-        let offset = segment.len.fetch_add(bytes.len() as u64, Relaxed);
+    /// The budget is charged for a file's length, the unwritten ends of its regions included.
+    fn write_at(&mut self, segment: &Segment, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let end = offset + bytes.len() as u64;
+        self.budget.add(Use::Spill, end.saturating_sub(segment.len.fetch_max(end, Relaxed)));
         self.files.write_at(segment.file, offset, bytes)
     }
 

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BinaryHeap};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::Admin;
-use crate::broker::recap::Asked;
+use crate::broker::picture::Renderings;
+use crate::broker::refusal::Refusal;
 use crate::broker::report::{
     DEFAULT_PAGE, Exported, ImagePage, ImageReport, ImageSearch, MAX_PAGE, PoolReport, PoolsReport,
     Restored,
 };
-use crate::broker::session::Renderings;
-use crate::broker::{Import, Refusal};
+use crate::broker::router::{Asked, Import};
 use crate::cache::{Cache, Image, Position, Reason, SavedImage, Serving, best_sizes, size_class};
 use crate::market::Encoding;
 use crate::{clock, subject};
@@ -78,7 +78,7 @@ impl Admin {
         self.require_admin()?;
         Self::check_pattern(&self.account, pattern)?;
         self.note("delete-images", pattern.into());
-        Ok(self.vpn.act_on_images(self.matching(pattern), |batch, place| batch.remove(place)))
+        Ok(self.vpn.act_on_images(self.matching(pattern), |router, image| router.remove(image)))
     }
 
     fn matching<'a>(&self, pattern: &'a str) -> impl Fn(&Cache, &Image) -> bool + use<'a> {
@@ -98,7 +98,7 @@ impl Admin {
         self.note("recap", subject.into());
         let asked = self
             .vpn
-            .maintain(clock::now(), |batch| batch.ask_for_recap(subject.as_bytes(), "admin"));
+            .maintain(clock::now(), |router| router.ask_for_recap(subject.as_bytes(), "admin"));
         Ok(asked != Asked::NobodyListens)
     }
 
@@ -129,7 +129,7 @@ impl Admin {
         let (how, mut result) =
             (Import { mark: Some(Reason::Restart), replace: false }, Restored::default());
         for image in &images {
-            let taken = self.vpn.maintain(clock::now(), |batch| batch.import(image, how))?;
+            let taken = self.vpn.maintain(clock::now(), |router| router.import(image, how))?;
             *if taken { &mut result.restored } else { &mut result.skipped } += 1;
         }
         Ok(result)

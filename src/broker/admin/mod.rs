@@ -8,12 +8,14 @@ mod stats;
 
 use std::sync::Arc;
 
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 pub use self::stats::JOURNAL_COUNTERS;
-use super::access::Grant;
-use super::report::{DurableReport, EventReport, Health, InstanceReport};
-use super::{Account, Refusal, Vpn};
+use super::access::{Account, Grant};
+use super::refusal::Refusal;
+use super::report::{DurableReport, EventReport, InstanceReport};
+use super::vpn::Vpn;
 use crate::cache::Cache;
 use crate::{clock, subject};
 
@@ -24,10 +26,12 @@ pub struct Admin {
     account: Arc<Account>,
 }
 
-impl Vpn {
-    pub fn health(&self) -> Health {
-        self.remote.get().map_or(Health::Serving, |remote| remote.health())
+/// The JSON body of a request, which may be left out.
+pub fn read_body<T: Default + DeserializeOwned>(body: &[u8]) -> Result<T, Refusal> {
+    if body.trim_ascii().is_empty() {
+        return Ok(T::default());
     }
+    serde_json::from_slice(body).map_err(|error| Refusal::BadRequest(error.to_string()))
 }
 
 impl Admin {
@@ -76,7 +80,7 @@ impl Admin {
 
     /// For its owner or an admin. Waits for the disk.
     pub fn delete_durable(&self, name: &str) -> Result<(), Refusal> {
-        self.vpn.delete_durable(name, &self.account)?;
+        self.vpn.durables.delete(name, &self.account)?;
         self.note("delete-durable", name.into());
         Ok(())
     }
@@ -101,7 +105,8 @@ impl Admin {
     pub fn events(&self) -> Result<Vec<EventReport>, Refusal> {
         self.require_admin()?;
         let own = self.vpn.monitor().recent().into_iter();
-        let mut events: Vec<_> = own.map(|event| EventReport::new(&self.vpn, event)).collect();
+        let mut events: Vec<_> =
+            own.map(|event| EventReport::new(&self.vpn.resources.node_name, event)).collect();
         events.extend(self.vpn.remote.get().into_iter().flat_map(|remote| remote.events()));
         events.sort_by_key(|event| event.unix_ms);
         Ok(events)

@@ -3,10 +3,9 @@
 use serde::Deserialize;
 use serde_json::json;
 
-use super::Admin;
-use crate::broker::Refusal;
+use super::{Admin, read_body};
+use crate::broker::refusal::Refusal;
 use crate::broker::report::MAX_PAGE;
-use crate::broker::requests::read_body;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -1,36 +1,39 @@
 //! Listing sessions, and closing their connections.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use super::Admin;
-use crate::broker::client::Peer;
+use crate::broker::backlog::Verdict;
+use crate::broker::connection::Connection;
+use crate::broker::outbox::{Closed, Gauges, SessionState};
+use crate::broker::refusal::Refusal;
 use crate::broker::report::SessionReport;
-use crate::broker::session::Verdict;
-use crate::broker::{Closed, Refusal, Session};
 use crate::clock::{self, millis};
 use crate::subject;
 
 impl Admin {
     /// The slowest first. A user who is no admin sees only its own, and no other's publishers.
     pub fn sessions(&self) -> Vec<SessionReport> {
-        let (peers, mut waiting) = (self.vpn.peers(), BTreeMap::<u64, Vec<String>>::new());
-        let may_see =
-            |peer: &&Arc<Peer>| self.is_admin() || peer.owner.account.name == self.account.name;
-        for peer in peers.iter().filter(may_see) {
-            let name =
-                if peer.owner.name.is_empty() { &peer.hello.address } else { &peer.owner.name };
-            peer.waiting_for
-                .lock()
-                .iter()
-                .for_each(|&id| waiting.entry(id).or_default().push(name.clone()));
+        let mut connections = self.vpn.connections();
+        connections.retain(|each| self.is_admin() || each.account.name == self.account.name);
+        let mut waiting = BTreeMap::<u64, Vec<String>>::new();
+        for Connection { hello, waiting_for, .. } in connections.iter().map(AsRef::as_ref) {
+            let name = if hello.name.is_empty() { &hello.address } else { &hello.name };
+            for &session in waiting_for.lock().iter() {
+                waiting.entry(session).or_default().push(name.clone());
+            }
         }
         let mut reports = Vec::new();
-        for peer in peers.iter().filter(may_see) {
-            let report = |s: &Arc<Session>| {
-                session_report(peer, s, waiting.remove(&s.id).unwrap_or_default())
-            };
-            reports.extend(peer.sessions().iter().map(report));
+        for connection in &connections {
+            let plain_patterns = first_plain_patterns(connection);
+            connection.survey(clock::now(), |session, gauges| {
+                let mut report = session_report(connection, session, gauges);
+                if report.subscription.is_empty() {
+                    report.subscription.clone_from(&plain_patterns);
+                }
+                report.holding_up = waiting.remove(&session.id).unwrap_or_default();
+                reports.push(report);
+            });
         }
         reports.sort_by_key(|s| (std::cmp::Reverse((s.disk_bytes, s.slow, s.dropped)), s.id));
         reports
@@ -39,29 +42,38 @@ impl Admin {
     /// Ends the connection that a session belongs to.
     pub fn close_session(&self, id: u64) -> Result<(), Refusal> {
         self.require_admin()?;
-        let session = self.vpn.sessions().into_iter().find(|session| session.id == id);
-        session.ok_or(Refusal::NotFound("session"))?.owner.outbox.close(Closed::ByAdmin);
+        let holder = self.vpn.connections().into_iter().find(|connection| {
+            let mut has_it = false;
+            connection.survey(clock::now(), |session, _| has_it |= session.id == id);
+            has_it
+        });
+        holder.ok_or(Refusal::NotFound("session"))?.outbox.close(Closed::ByAdmin);
         self.note("close-session", id.into());
         Ok(())
     }
 }
 
-fn session_report(peer: &Peer, session: &Session, holding_up: Vec<String>) -> SessionReport {
-    let (gauges, flow) = (session.gauges(clock::now()), &session.flow);
-    let mut subscription = session.label.clone();
-    if subscription.is_empty() {
-        let subscribed = peer.subscribed.lock();
-        subscription =
-            subscribed.plain_patterns().take(4).map(subject::text).collect::<Vec<_>>().join(" ");
-    }
+fn first_plain_patterns(connection: &Connection) -> String {
+    let subscriptions = connection.subscriptions.lock();
+    let plain = subscriptions.routes().filter(|subscription| subscription.is_plain);
+    let shown = if subscriptions.has_plain() { 4 } else { 0 };
+    plain.take(shown).map(|plain| subject::text(&plain.pattern)).collect::<Vec<_>>().join(" ")
+}
+
+fn session_report(
+    connection: &Connection,
+    session: &SessionState,
+    gauges: Gauges,
+) -> SessionReport {
+    let flow = &session.terms.rules.flow;
     SessionReport {
         id: session.id,
-        connection: peer.id(),
-        client: peer.owner.name.clone(),
-        user: peer.owner.account.name.clone(),
-        address: peer.hello.address.clone(),
-        protocol: peer.hello.protocol.into(),
-        subscription,
+        connection: connection.id,
+        client: connection.hello.name.clone(),
+        user: connection.account.name.clone(),
+        address: connection.hello.address.clone(),
+        protocol: connection.hello.protocol.into(),
+        subscription: session.label(),
         queued_messages: gauges.messages,
         buffer_bytes: gauges.buffer_bytes,
         buffer_limit: flow.max_connection_buffer_size,
@@ -77,6 +89,6 @@ fn session_report(peer: &Peer, session: &Session, holding_up: Vec<String>) -> Se
         slow: gauges.is_slow,
         unacknowledged: gauges.unacknowledged as u64,
         dropped: gauges.dropped,
-        holding_up,
+        holding_up: Vec::new(),
     }
 }

@@ -1,7 +1,7 @@
 //! A VPN's totals and counters.
 
 use super::Admin;
-use crate::broker::Counter;
+use crate::broker::monitor::Counter;
 use crate::broker::report::{CacheReport, Stats};
 use crate::cache::Cache;
 use crate::clock;
@@ -26,8 +26,17 @@ pub const JOURNAL_COUNTERS: [(&str, &str, Pick); 8] = [
 
 impl Admin {
     pub fn stats(&self) -> Stats {
-        let (vpn, resources, now) = (&*self.vpn, &self.vpn.resources, clock::now());
-        let (peers, sessions) = (vpn.peers(), vpn.sessions());
+        let vpn = &*self.vpn;
+        let resources = &vpn.resources;
+        let now = clock::now();
+        let connections = vpn.connections();
+        let (mut sessions, mut slow_sessions) = (0, 0);
+        for connection in &connections {
+            connection.survey(now, |_, gauges| {
+                sessions += 1;
+                slow_sessions += u64::from(gauges.is_slow);
+            });
+        }
         let journal = vpn.durables.journal.stats();
         let journal = JOURNAL_COUNTERS.map(|(name, _, pick)| (name.to_owned(), pick(&journal)));
         let own = Counter::ALL
@@ -49,14 +58,16 @@ impl Admin {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: (now - resources.started) / 1000,
             health: vpn.health(),
-            connections: peers.len() as u64,
-            subscriptions: peers.iter().map(|peer| peer.subscribed.lock().count() as u64).sum(),
-            sessions: sessions.len() as u64,
-            slow_sessions: sessions.iter().filter(|session| session.gauges(now).is_slow).count()
-                as u64,
-            waiting_publishers: peers
+            connections: connections.len() as u64,
+            subscriptions: connections
                 .iter()
-                .filter(|peer| !peer.waiting_for.lock().is_empty())
+                .map(|each| each.subscriptions.lock().count() as u64)
+                .sum(),
+            sessions,
+            slow_sessions,
+            waiting_publishers: connections
+                .iter()
+                .filter(|each| !each.waiting_for.lock().is_empty())
                 .count() as u64,
             buffer_bytes: resources.memory.used(),
             max_buffer_memory: resources.memory.limit,

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use self::feed::Feed;
 use self::subscriber::Subscriber;
 use super::admin::Admin;
-use super::{Account, Counter, Hello, Message, Resources, Vpn};
+use super::{Account, Client, Counter, Hello, Message, Resources, Vpn};
 use crate::cache::{Cache, Caches};
 use crate::settings::{self, Flow, Settings};
 use crate::store::disk::Use;
@@ -56,8 +56,11 @@ impl Files for FaultyFiles {
         let torn = self.fails().then(|| self.1.usize(..bytes.len()));
         let files = &mut self.0.lock().files;
         let file = files.entry(file).or_default();
-        assert_eq!(file.len() as u64, offset, "a write follows a torn one");
-        file.extend_from_slice(&bytes[..torn.unwrap_or(bytes.len())]);
+        let written = &bytes[..torn.unwrap_or(bytes.len())];
+        let place = offset as usize..offset as usize + written.len();
+        file.resize(file.len().max(place.end), 0);
+        assert!(file[place.clone()].iter().all(|&byte| byte == 0), "a block is written over");
+        file[place].copy_from_slice(written);
         if torn.is_some() { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
     }
 
@@ -88,7 +91,7 @@ fn simulate(seed: u64, flow: Flow, fault_rate: u32) -> [u64; 3] {
     let admin = Admin::new(vpn.clone(), Account::unrestricted("default"));
 
     let (mut feed, mut publisher) =
-        (Feed::new(random.fork()), vpn.connect_inside(Hello::default()));
+        (Feed::new(random.fork()), Client::inside(&vpn, Hello::default()));
     let (mut subscribers, mut now) = (Vec::<Subscriber>::new(), 1_000_000);
     for _ in 0..1200 {
         now += random.u64(..3);

@@ -32,7 +32,7 @@ struct View {
 
 pub struct Subscriber {
     client: Client,
-    session: Arc<Session>,
+    session: Session,
     pattern: &'static str,
     view: View,
 }
@@ -40,7 +40,7 @@ pub struct Subscriber {
 impl Subscriber {
     pub fn join(vpn: &Arc<Vpn>, kind: &'static str, pattern: &'static str, feed: &Feed) -> Self {
         let (mut client, address) =
-            (vpn.connect_inside(Hello::default()), format!("$SUB.{kind}.{pattern}"));
+            (Client::inside(vpn, Hello::default()), format!("$SUB.{kind}.{pattern}"));
         let session = client.open_address(b"1"[..].into(), address.as_bytes()).unwrap();
         Self {
             client,
@@ -52,7 +52,7 @@ impl Subscriber {
 
     /// Reads only when the outbox says so, as a listener does. Returns whether it did.
     pub fn read(&mut self, mut most: usize, now: u64, feed: &Feed) -> bool {
-        let Some(session) = self.client.owner().outbox.next_ready(now) else { return false };
+        let Some(session) = self.client.connection().next_ready(now) else { return false };
         let mut acks = Vec::new();
         let more = session.pull(now, |delivery| {
             self.view.take(&delivery, feed);
@@ -65,12 +65,12 @@ impl Subscriber {
         if more {
             session.requeue();
         }
-        acks.into_iter().rev().for_each(|number| self.client.acknowledge(&session, number));
+        acks.into_iter().rev().for_each(|number| session.acknowledge(number));
         true
     }
 
     pub fn assert_final(&self, admin: &Admin, feed: &Feed, seed: u64) {
-        let (view, context) = (&self.view, format!("seed {seed}, {}", self.session.label));
+        let (view, context) = (&self.view, format!("seed {seed}, {}", self.session.label()));
         if view.kind == "live" {
             return assert_eq!(view.position, feed.published.len(), "{context}");
         }
@@ -94,8 +94,8 @@ impl Subscriber {
 impl View {
     fn take(&mut self, delivery: &Delivery<'_>, feed: &Feed) {
         let message = delivery.message;
-        if delivery.kind == DeliveryKind::Event {
-            return self.take_event(serde_json::from_slice(message.payload).unwrap());
+        if let DeliveryKind::Event(event) = delivery.kind {
+            return self.take_event(event.clone());
         } else if self.kind == "live" {
             assert_eq!(subject::text(message.payload), feed.published[self.position]);
             self.position += 1;
@@ -121,6 +121,7 @@ impl View {
             }
             Event::Suspect { subject, .. } => _ = self.suspect.insert(subject.into()),
             Event::Ok { subject } => _ = self.suspect.remove(&*subject),
+            Event::Mended => assert!(self.told_of_loss),
             other => panic!("{other:?}"),
         }
     }

@@ -14,7 +14,7 @@ use super::inbound::Inbound;
 use super::links::Links;
 use super::login::{Ends, LoggedIn, log_in};
 use super::protocol::{Condition, Fault};
-use crate::broker::{Client, Counter, Monitor, Owner};
+use crate::broker::{Client, Connection, Counter, Monitor};
 use crate::clock::{self, Millis};
 
 /// How long a connection that is being closed gets to take its last bytes.
@@ -89,7 +89,7 @@ impl<R: AsyncRead + Unpin> Input<R> {
 struct Output<W> {
     sink: W,
     links: Links,
-    owner: Arc<Owner>,
+    connection: Arc<Connection>,
     /// How much of the engine's output has been written, and its length when that began.
     sent: usize,
     gathered: usize,
@@ -128,24 +128,24 @@ async fn serve(
     ends: Ends,
     listener: &Listener,
 ) -> Vec<u8> {
-    let (owner, vpn) = (client.owner().clone(), client.vpn.clone());
+    let (connection, vpn) = (client.connection().clone(), client.vpn.clone());
     let exchange = &listener.exchanges[&vpn.name];
     let heartbeat =
         (idle_timeout_ms > 0).then(|| Millis::from(idle_timeout_ms / 2).max(SHORTEST_HEARTBEAT));
-    let links = Links::new(engine, exchange.clone(), owner.clone(), reply_url);
+    let links = Links::new(engine, exchange.clone(), connection.clone(), reply_url);
     let mut output = Output {
         sink,
         links,
-        owner: owner.clone(),
+        connection: connection.clone(),
         sent: 0,
         gathered: 0,
         heartbeat,
         last_write: clock::now(),
     };
-    let mut inbound = Inbound::new(exchange.clone(), owner.clone());
+    let mut inbound = Inbound::new(exchange.clone(), connection.clone());
     let end = tokio::select! {
         Err(end) = run(&mut client, &mut inbound, input, &mut output) => end,
-        closed = owner.outbox.closed() => End::Told(Fault::new(Condition::Forced, closed.to_string())),
+        closed = connection.outbox.closed() => End::Told(Fault::new(Condition::Forced, closed.to_string())),
     };
     end.count(vpn.monitor(), ends);
     let engine = &mut output.links.engine;
@@ -203,21 +203,24 @@ impl<W: AsyncWrite + Unpin> Output<W> {
             self.last_write = now;
             return self.write().await;
         }
-        self.owner.outbox.set_writable(self.links.all_have_credit());
+        self.connection.outbox.set_writable(self.links.all_have_credit());
         match heartbeat.into_iter().chain(self.links.next_turn(now)).min() {
             Some(due) if due <= now => tokio::task::yield_now().await,
             Some(due) => {
-                _ = tokio::time::timeout(Duration::from_millis(due - now), self.owner.outbox.wait())
-                    .await
+                _ = tokio::time::timeout(
+                    Duration::from_millis(due - now),
+                    self.connection.outbox.wait(),
+                )
+                .await
             }
-            None => self.owner.outbox.wait().await,
+            None => self.connection.outbox.wait().await,
         }
         Ok(())
     }
 
     async fn write(&mut self) -> io::Result<()> {
         let all_have_credit = self.links.all_have_credit();
-        let Self { sink, sent, owner, links, .. } = self;
+        let Self { sink, sent, connection, links, .. } = self;
         let out = &mut links.engine.out;
         std::future::poll_fn(|context| {
             let mut write = || {
@@ -230,7 +233,7 @@ impl<W: AsyncWrite + Unpin> Output<W> {
                 Pin::new(&mut *sink).poll_flush(context)
             };
             let written = write();
-            owner.outbox.set_writable(written.is_ready() && all_have_credit);
+            connection.outbox.set_writable(written.is_ready() && all_have_credit);
             written
         })
         .await?;

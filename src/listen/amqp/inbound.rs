@@ -11,7 +11,7 @@ use super::links::Links;
 use super::mama::{self, Envelope, Exchange};
 use super::ordinary::{self, Asker};
 use super::protocol::{Attach, Body, Condition, Engine, Event, Fault, LinkId, Message as Sections};
-use crate::broker::{Batch, Client, Counter, Message, Owner, Refusal, headers};
+use crate::broker::{Batch, Client, Connection, Counter, Message, Refusal, headers};
 use crate::market::binary::qpidmsg;
 use crate::{clock, subject};
 
@@ -20,7 +20,7 @@ pub const MAX_ADDRESS_LEN: usize = 2 * subject::MAX_LEN;
 
 pub struct Inbound {
     exchange: Arc<Exchange>,
-    owner: Arc<Owner>,
+    connection: Arc<Connection>,
     /// The sending links that have an address. The others' messages each name their own.
     targets: HashMap<LinkId, Box<[u8]>>,
     mama: mama::Sender,
@@ -37,11 +37,11 @@ enum Taken {
 }
 
 impl Inbound {
-    pub fn new(exchange: Arc<Exchange>, owner: Arc<Owner>) -> Self {
-        let mama = mama::Sender::new(exchange.clone(), owner.clone());
+    pub fn new(exchange: Arc<Exchange>, connection: Arc<Connection>) -> Self {
+        let mama = mama::Sender::new(exchange.clone(), connection.clone());
         Self {
             exchange,
-            owner,
+            connection,
             targets: HashMap::default(),
             mama,
             headers: Vec::new(),
@@ -77,7 +77,7 @@ impl Inbound {
     /// the `events` of a frame of another kind.
     fn publish_run<'a>(
         &mut self,
-        batch: &mut Batch<'_>,
+        batch: &mut Batch<'_, '_>,
         engine: &mut Engine,
         input: &mut &'a [u8],
         events: &mut Vec<Event<'a>>,
@@ -100,13 +100,13 @@ impl Inbound {
 
     fn take(
         &mut self,
-        batch: &mut Batch<'_>,
+        batch: &mut Batch<'_, '_>,
         link: LinkId,
         unsettled: Option<u32>,
         bytes: &[u8],
     ) -> Result<Taken, Fault> {
-        let Self { exchange, owner, targets, mama, headers, payload } = self;
-        let refuse = |fault| count_refusal(exchange, owner, fault);
+        let Self { exchange, connection, targets, mama, headers, payload } = self;
+        let refuse = |fault| count_refusal(exchange, connection, fault);
         let message = Sections::read(bytes).map_err(|error| refuse(error.into()))?;
         let max_payload = exchange.vpn.resources.limits.max_payload as usize;
         let payload = payload_of(&message.body, max_payload, payload).map_err(refuse)?;
@@ -152,7 +152,7 @@ impl Inbound {
         match event {
             Event::Attach(link, attach) => {
                 let checked = check(&attach)
-                    .map_err(|fault| count_refusal(&self.exchange, &self.owner, fault));
+                    .map_err(|fault| count_refusal(&self.exchange, &self.connection, fault));
                 match checked {
                     Ok(()) if attach.receives => links.attach(link, &attach, client),
                     Ok(()) => {
@@ -169,9 +169,9 @@ impl Inbound {
                 }
             }
             Event::Credit(link) => links.wake(link.serial),
-            Event::Acknowledged { link, receipt } => links.acknowledge(link, receipt, client),
+            Event::Acknowledged { link, receipt } => links.acknowledge(link, receipt),
             Event::Detached(link, fault) => {
-                fault.map(|fault| count_refusal(&self.exchange, &self.owner, fault));
+                fault.map(|fault| count_refusal(&self.exchange, &self.connection, fault));
                 self.targets.remove(&link);
                 links.remove(link.serial, client);
             }
@@ -231,9 +231,9 @@ fn payload_of<'a>(
 }
 
 /// Counts what the listener itself turns away. The broker counts its own refusals.
-fn count_refusal(exchange: &Exchange, owner: &Owner, fault: Fault) -> Fault {
+fn count_refusal(exchange: &Exchange, connection: &Connection, fault: Fault) -> Fault {
     let monitor = exchange.vpn.monitor();
-    let detail = || json!({"connection": owner.connection, "user": owner.account.name, "reason": fault.to_string()});
+    let detail = || json!({"connection": connection.id, "user": connection.account.name, "reason": fault.to_string()});
     if fault.condition == Condition::MessageSize {
         monitor.limit("max_payload", detail);
     } else {

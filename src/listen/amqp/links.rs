@@ -11,7 +11,7 @@ use super::mama::{self, Exchange, Transport};
 use super::ordinary::{self, Asker};
 use super::outlet::{Backlog, ENOUGH, Outlet};
 use super::protocol::{Attach, Condition, Engine, Fault, LinkId, Settlement};
-use crate::broker::{Ack, Client, Delivery, Message, Owner, Session, Tag};
+use crate::broker::{Ack, Client, Connection, Delivery, Message, Session, Tag};
 use crate::clock::Millis;
 use crate::subject;
 
@@ -20,7 +20,7 @@ const TICK: Millis = 50;
 
 pub struct Links {
     pub engine: Engine,
-    owner: Arc<Owner>,
+    connection: Arc<Connection>,
     transport: Transport,
     /// By serial number, as are the sets below.
     receivers: HashMap<u64, Link>,
@@ -31,7 +31,7 @@ pub struct Links {
     waiting: HashSet<u64>,
     next_tick: Millis,
     /// The session of the broker's own replies, while it may hold more.
-    replies: Option<Arc<Session>>,
+    replies: Option<Session>,
     /// The link whose backlog holds those replies up.
     replies_wait_for: Option<u64>,
     /// Their sessions have ended, and they have been detached.
@@ -46,7 +46,7 @@ struct Link {
 }
 
 enum Role {
-    Ordinary { session: Arc<Session>, presettled: bool },
+    Ordinary { session: Session, presettled: bool },
     Mama(Box<mama::Receiver>),
 }
 
@@ -59,13 +59,13 @@ impl Links {
     pub fn new(
         engine: Engine,
         exchange: Arc<Exchange>,
-        owner: Arc<Owner>,
+        connection: Arc<Connection>,
         reply_url: ReplyUrl,
     ) -> Self {
         Self {
             engine,
-            transport: Transport::new(exchange, owner.clone(), reply_url),
-            owner,
+            transport: Transport::new(exchange, connection.clone(), reply_url),
+            connection,
             receivers: HashMap::default(),
             senders: HashMap::default(),
             ready: IndexSet::default(),
@@ -105,7 +105,7 @@ impl Links {
         }
     }
 
-    pub fn remove(&mut self, serial: u64, client: &Client) {
+    pub fn remove(&mut self, serial: u64, client: &mut Client) {
         self.senders.remove(&serial);
         self.starved.remove(&serial);
         self.waiting.remove(&serial);
@@ -120,11 +120,11 @@ impl Links {
         self.ready.insert(serial);
     }
 
-    pub fn acknowledge(&self, id: LinkId, receipt: u64, client: &Client) {
+    pub fn acknowledge(&self, id: LinkId, receipt: u64) {
         if let Some(Link { role: Role::Ordinary { session, .. }, .. }) =
             self.receivers.get(&id.serial)
         {
-            client.acknowledge(session, receipt);
+            session.acknowledge(receipt);
         }
     }
 
@@ -158,7 +158,7 @@ impl Links {
 
     /// Fills the engine's output from the links that have something to send, each in its turn.
     pub fn gather(&mut self, now: Millis) {
-        while let Some(session) = self.owner.outbox.next_ready(now) {
+        while let Some(session) = self.connection.next_ready(now) {
             match session.tag.first_chunk() {
                 Some(&serial) => self.wake(u64::from_le_bytes(serial)),
                 None => self.replies = Some(session),
@@ -203,7 +203,7 @@ impl Links {
                         &Fault::new(Condition::Stolen, "the subscription was ended or taken over"),
                     );
                     self.ended.push(serial);
-                    self.owner.outbox.wake();
+                    self.connection.outbox.wake();
                 }
                 has_more
             }
@@ -251,7 +251,7 @@ impl Links {
         let hearer =
             self.receivers.values_mut().find_map(|Link { id, backlog, role }| match role {
                 Role::Ordinary { session, presettled }
-                    if subject::covers(session.label.as_bytes(), reply.subject) =>
+                    if subject::covers(session.label().as_bytes(), reply.subject) =>
                 {
                     Some((*id, backlog, *presettled))
                 }
@@ -283,12 +283,12 @@ fn open_ordinary(
     Ok(Role::Ordinary { session, presettled })
 }
 
-pub fn close_sessions(id: LinkId, client: &Client) {
-    (0..mama::SESSIONS_PER_LINK).for_each(|number| client.unsubscribe(&tag(id, number), None));
+pub fn close_sessions(id: LinkId, client: &mut Client) {
+    (0..mama::SESSIONS_PER_LINK).for_each(|number| client.unsubscribe(&tag(id, number)));
 }
 
 fn takes_acknowledgements(session: &Session) -> bool {
-    session.options.as_ref().is_some_and(|options| options.ack.is_some())
+    session.options().ack.is_some()
 }
 
 /// Where acknowledgements count, only the messages that need one go unsettled. Elsewhere all do,

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use super::Listener;
 use super::connection::{End, Input};
 use super::protocol::{Condition, Engine, Fault, Handshake, Step};
-use crate::broker::{Account, Client, Hello};
+use crate::broker::{Account, Client, Hello, Tag};
 
 /// Room in a message for its sections, beside the largest payload and the most headers.
 const ENVELOPE_BYTES: usize = 128 * 1024;
@@ -153,7 +153,7 @@ async fn greet(
                     protocol: "amqp",
                     address: ends.remote.to_string(),
                     name: String::from_utf8_lossy(open.container).into(),
-                    reply_tag: Some(Arc::default()),
+                    reply_tag: Some(Tag::new()),
                     ..Hello::default()
                 };
                 let logged_in = LoggedIn {

@@ -25,8 +25,8 @@ pub fn give_back(mut buffer: Vec<u8>) {
     });
 }
 
-/// Keeps the bytes from `start` on, in a buffer no larger than they need.
-pub fn keep_only(buffer: &mut Vec<u8>, start: usize) {
-    let rest = buffer[start..].to_vec();
+/// Keeps the bytes in a buffer no larger than they need.
+pub fn shrink(buffer: &mut Vec<u8>) {
+    let rest = buffer.to_vec();
     give_back(std::mem::replace(buffer, rest));
 }

@@ -2,21 +2,29 @@
 
 use std::io;
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::Poll;
 
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::buffer;
+use crate::broker::{Charge, Memory};
 
 pub struct Input<R> {
     source: R,
     bytes: Vec<u8>,
     used: usize,
+    /// For the start of a large message, once the connection has logged in.
+    charge: Option<Charge>,
 }
 
 impl<R: AsyncRead + Unpin> Input<R> {
     pub fn new(source: R) -> Self {
-        Self { source, bytes: Vec::new(), used: 0 }
+        Self { source, bytes: Vec::new(), used: 0, charge: None }
+    }
+
+    pub fn charge_to(&mut self, memory: &Arc<Memory>) {
+        self.charge = Some(Charge::new(memory));
     }
 
     #[inline]
@@ -31,7 +39,11 @@ impl<R: AsyncRead + Unpin> Input<R> {
 
     /// Reads more, towards a command of `needed` bytes. The end of the stream is an error.
     pub async fn fill(&mut self, needed: usize) -> io::Result<()> {
-        let read = if self.unused().len() > buffer::SIZE / 16 {
+        let is_large = self.unused().len() > buffer::SIZE / 16;
+        if let Some(charge) = &mut self.charge {
+            charge.set(if is_large { self.bytes.len() } else { 0 });
+        }
+        let read = if is_large {
             // Memory follows the bytes that arrive, not the size that was announced.
             self.bytes.drain(..std::mem::take(&mut self.used));
             self.bytes.reserve((needed - self.bytes.len()).min(self.bytes.len()).max(4096));
@@ -52,7 +64,7 @@ impl<R: AsyncRead + Unpin> Input<R> {
         self.used = 0;
         let read = pin!(self.source.read_buf(&mut self.bytes)).poll(context);
         if read.is_pending() {
-            buffer::keep_only(&mut self.bytes, 0);
+            buffer::shrink(&mut self.bytes);
         }
         read
     }

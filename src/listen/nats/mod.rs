@@ -19,6 +19,7 @@ use self::input::Input;
 use self::parse::{Command, ParseError, Parsed, parse};
 use self::read::Reader;
 use self::write::{Control, Writer};
+use super::output::Output;
 use super::socket::{Accepted, Context};
 use crate::broker::{Account, Broker, Closed, Counter, Hello};
 
@@ -166,8 +167,10 @@ async fn converse(
     let name = name.unwrap_or_default();
     let hello = Hello { name, no_echo: !echo, no_responders: no_responders && headers, ..hello };
     let client = broker.connect(account, hello);
-    let (owner, vpn) = (client.owner().clone(), client.vpn.clone());
-    let control = Control::new(&owner.outbox);
+    let connection = client.connection().clone();
+    let control = Control::new(&connection);
+    let output = Output::new(writer, &client);
+    input.charge_to(&connection.shared.memory);
     if verbose && explicit {
         control.send(b"+OK\r\n");
     }
@@ -175,7 +178,7 @@ async fn converse(
     let mut reader =
         Reader { client, control: &control, verbose, max_payload, joining: &context.joining };
     let mut writing =
-        std::pin::pin!(Writer { sink: writer, control: &control, headers, broker }.run().fuse());
+        std::pin::pin!(Writer { output, control: &control, headers, broker }.run().fuse());
     // One task does both halves, so a reply is written by the thread that made it. A failed write
     // does not end the reading, as a publisher that has left may still have messages on the way.
     let write_on = async {
@@ -186,10 +189,10 @@ async fn converse(
     let end = tokio::select! {
         biased;
         Err(end) = reader.run(&mut input) => end,
-        closed = owner.outbox.closed() => End::Broker(closed),
+        closed = connection.outbox.closed() => End::Broker(closed),
         never = write_on => never,
     };
-    end.count(vpn.monitor(), &address);
+    end.count(&connection.shared.monitor, &address);
     control.finish(end.line().as_bytes());
     // The writer's first turn still sees the sessions, and after it they are freed at once.
     _ = writing.as_mut().now_or_never();

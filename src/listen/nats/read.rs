@@ -10,7 +10,8 @@ use super::End;
 use super::input::Input;
 use super::parse::{Command, Parsed, likely_subject, parse, plain_publish};
 use super::write::Control;
-use crate::broker::{Client, Refusal};
+use crate::broker::options::{self, Event};
+use crate::broker::{Client, Refusal, Tag};
 use crate::{clock, subject};
 
 /// A publisher that is held back cannot have its PINGs answered. Hearing ours keeps it connected.
@@ -19,7 +20,6 @@ const PING_WHILE_HELD: Duration = Duration::from_secs(20);
 /// Bytes published, or their worth in other work, after which writers get a turn: this
 /// connection's own, and others while the messages are still in the processor's cache.
 const WORK_PER_TURN: usize = super::buffer::SIZE / 2;
-const SUBSCRIPTIONS_PER_TURN: usize = 128;
 
 pub struct Reader<'a> {
     pub client: Client,
@@ -39,6 +39,7 @@ impl Reader<'_> {
             if work >= WORK_PER_TURN {
                 work = 0;
                 tokio::task::yield_now().await;
+                self.control.room().await;
             }
             match parse(input.unused(), self.max_payload)? {
                 Parsed::Incomplete(needed) => {
@@ -55,10 +56,19 @@ impl Reader<'_> {
                     work += len;
                 }
                 Parsed::Command(Command::Subscribe { .. }, _) => {
-                    Box::pin(self.subscribe(input)).await;
+                    self.control.room().await;
+                    Box::pin(self.join(input)).await;
+                }
+                Parsed::Command(Command::Unsubscribe { .. }, _) => {
+                    self.subscribe(input);
+                    work += WORK_PER_TURN / 2;
                 }
                 Parsed::Command(command, len) => {
-                    self.carry_out(command);
+                    match command {
+                        Command::Ping => self.control.send(b"PONG\r\n"),
+                        Command::Connect(_) if self.verbose => self.control.send(b"+OK\r\n"),
+                        _ => {}
+                    }
                     input.advance(len);
                     work += WORK_PER_TURN / 256;
                 }
@@ -94,18 +104,39 @@ impl Reader<'_> {
         })
     }
 
-    /// Waits for a turn, and in it makes the subscriptions at the start of `input`.
-    async fn subscribe(&mut self, input: &mut Input<impl AsyncRead + Unpin>) {
+    /// Makes and ends the subscriptions at the start of `input`, as many as one turn allows.
+    fn subscribe(&mut self, input: &mut Input<impl AsyncRead + Unpin>) {
+        let Self { control, verbose, max_payload, .. } = *self;
+        self.client.subscribing(clock::now(), |edit| {
+            while let Ok(Parsed::Command(command, len)) = parse(input.unused(), max_payload) {
+                let is_done = match command {
+                    Command::Subscribe { subject, group, sid } => {
+                        let result = edit.subscribe(Tag::from_slice(sid), subject, group);
+                        result
+                            .err()
+                            .is_none_or(|why| refuse_subscription(control, sid, subject, &why))
+                    }
+                    Command::Unsubscribe { sid, after } => {
+                        edit.unsubscribe(sid, after);
+                        true
+                    }
+                    _ => break,
+                };
+                if verbose && is_done {
+                    control.send(b"+OK\r\n");
+                }
+                input.advance(len);
+                if edit.is_enough() {
+                    break;
+                }
+            }
+        });
+    }
+
+    /// Waits for a turn at subscribing, and takes it.
+    async fn join(&mut self, input: &mut Input<impl AsyncRead + Unpin>) {
         let _turn = self.joining.acquire().await;
-        for _ in 0..SUBSCRIPTIONS_PER_TURN {
-            let Ok(Parsed::Command(command @ Command::Subscribe { .. }, len)) =
-                parse(input.unused(), self.max_payload)
-            else {
-                break;
-            };
-            self.carry_out(command);
-            input.advance(len);
-        }
+        self.subscribe(input);
         // The turn lasts until the images have been written, and others' sockets looked at.
         tokio::task::yield_now().await;
     }
@@ -116,23 +147,25 @@ impl Reader<'_> {
             self.control.send(b"PING\r\n");
         }
     }
+}
 
-    fn carry_out(&mut self, command: Command<'_>) {
-        match command {
-            Command::Subscribe { subject, group, sid } => {
-                if let Err(refusal) = self.client.subscribe(sid.into(), subject, group) {
-                    return refuse(self.control, "Subscription", subject, &refusal);
-                }
-            }
-            Command::Unsubscribe { sid, after } => self.client.unsubscribe(sid, after),
-            Command::Ping => return self.control.send(b"PONG\r\n"),
-            Command::Nothing | Command::Publish(_) => return,
-            Command::Connect(_) => {}
-        }
-        if self.verbose {
-            self.control.send(b"+OK\r\n");
-        }
+/// A `$SUB` subscription is refused by an event. Returns false if an error was sent.
+#[cold]
+fn refuse_subscription(
+    control: &Control<'_>,
+    sid: &[u8],
+    subject: &[u8],
+    refusal: &Refusal,
+) -> bool {
+    let hears_events = subject.starts_with(options::PREFIX);
+    if hears_events {
+        control.send_event(sid, &Event::Refused { reason: refusal.to_string().into() });
     }
+    let is_error = !hears_events || *refusal == Refusal::NotPermitted;
+    if is_error {
+        refuse(control, "Subscription", subject, refusal);
+    }
+    !is_error
 }
 
 /// Only an error in this form is survived by every stock client, so each refusal takes it.
@@ -141,7 +174,7 @@ fn refuse(control: &Control<'_>, action: &str, subject: &[u8], refusal: &Refusal
     let subject = subject::text(subject).replace(char::is_control, "?");
     let why = match refusal {
         Refusal::NotPermitted => String::new(),
-        Refusal::Limit("max_subscriptions") => ": maximum subscriptions exceeded".into(),
+        Refusal::TooManySubscriptions => ": maximum subscriptions exceeded".into(),
         _ => format!(": {refusal}"),
     };
     control.send(

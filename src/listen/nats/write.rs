@@ -1,48 +1,77 @@
 //! A connection's deliveries and control lines, on their way to its socket.
 
 use std::io;
-use std::pin::Pin;
-use std::task::{Poll, ready};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 
 use super::buffer;
-use crate::broker::{ACK_PREFIX, Ack, Broker, Delivery, Message, Outbox, headers};
+use crate::broker::options::{EVENT_SUBJECT, Event};
+use crate::broker::{
+    ACK_PREFIX, Ack, Broker, Charge, Connection, Delivery, Message, Outbox, headers,
+};
+use crate::listen::output::Output;
 use crate::{clock, short};
 
-/// With this many bytes of control lines unsent, the connection's commands wait.
+/// With this many bytes of control lines unsent, the connection's commands wait. They wait sooner
+/// when memory is short.
 const MAX_CONTROL_BYTES: usize = 1 << 20;
-/// Writes that a control line lets go ahead of it. A PONG thus follows what was in memory when its
+/// Bytes that a control line lets go ahead of it. A PONG thus follows what was in memory when its
 /// PING came, which is what clients flush by, but a long backlog cannot make it seem lost.
-const CONTROL_PATIENCE: u32 = 16;
+const CONTROL_PATIENCE: usize = 4 << 20;
+/// A write counts for at least this much of that.
+const SHORTEST_WRITE: usize = 16 << 10;
 
 /// Lines from the reading half, such as PONG.
 pub struct Control<'a> {
-    outbox: &'a Outbox,
+    outbox: &'a Arc<Outbox>,
     lines: Mutex<Lines>,
     taken: Notify,
 }
 
-#[derive(Default)]
 struct Lines {
     bytes: Vec<u8>,
+    charge: Charge,
     is_last: bool,
     has_no_writer: bool,
 }
 
+impl Lines {
+    fn is_full(&self) -> bool {
+        self.bytes.len() > MAX_CONTROL_BYTES || !self.charge.has_room()
+    }
+
+    fn take(&mut self) -> Vec<u8> {
+        self.charge.set(0);
+        std::mem::take(&mut self.bytes)
+    }
+}
+
 impl<'a> Control<'a> {
-    pub fn new(outbox: &'a Outbox) -> Self {
-        Self { outbox, lines: Mutex::default(), taken: Notify::new() }
+    pub fn new(connection: &'a Connection) -> Self {
+        let charge = Charge::new(&connection.shared.memory);
+        let lines = Lines { bytes: Vec::new(), charge, is_last: false, has_no_writer: false };
+        Self { outbox: &connection.outbox, lines: Mutex::new(lines), taken: Notify::new() }
+    }
+
+    fn add(&self, write: impl FnOnce(&mut Vec<u8>)) {
+        let lines = &mut *self.lines.lock();
+        if !lines.has_no_writer {
+            write(&mut lines.bytes);
+            lines.charge.set(lines.bytes.capacity());
+        }
+        self.outbox.wake();
     }
 
     pub fn send(&self, line: &[u8]) {
-        let mut lines = self.lines.lock();
-        if !lines.has_no_writer {
-            lines.bytes.extend_from_slice(line);
-        }
-        self.outbox.wake();
+        self.add(|bytes| bytes.extend_from_slice(line));
+    }
+
+    /// Sends an event to a subscription that has no session to send it.
+    pub fn send_event(&self, sid: &[u8], event: &Event<'_>) {
+        self.add(|bytes| put_any(sid, Message::new(EVENT_SUBJECT, &event.to_json()), false, bytes));
     }
 
     /// Sends a line, after which the writer ends.
@@ -52,19 +81,21 @@ impl<'a> Control<'a> {
     }
 
     pub fn discard_from_now(&self) {
-        *self.lines.lock() = Lines { has_no_writer: true, ..Lines::default() };
+        let mut lines = self.lines.lock();
+        lines.has_no_writer = true;
+        lines.take();
         self.taken.notify_one();
     }
 
     pub async fn room(&self) {
-        while self.lines.lock().bytes.len() > MAX_CONTROL_BYTES {
+        while self.lines.lock().is_full() {
             self.taken.notified().await;
         }
     }
 }
 
 pub struct Writer<'a, W> {
-    pub sink: W,
+    pub output: Output<W>,
     pub control: &'a Control<'a>,
     /// The client takes headers.
     pub headers: bool,
@@ -73,15 +104,19 @@ pub struct Writer<'a, W> {
 
 impl<W: AsyncWrite + Unpin> Writer<'_, W> {
     pub async fn run(mut self) -> io::Result<()> {
-        let (outbox, mut passed_over) = (self.control.outbox, 0);
+        let outbox = self.control.outbox;
+        let mut passed_over = 0;
         loop {
             outbox.set_writable(true);
             let mut out = buffer::borrow();
             let more = self.gather(&mut out);
             let is_last = self.add_control(&mut out, more, &mut passed_over);
-            self.send(out).await?;
+            self.output.begin(&mut out).await?;
+            buffer::give_back(out);
+            self.output.finish().await?;
+            outbox.set_writable(true);
             if is_last {
-                return self.sink.shutdown().await;
+                return self.output.sink.shutdown().await;
             } else if more {
                 tokio::task::yield_now().await;
             } else {
@@ -94,59 +129,32 @@ impl<W: AsyncWrite + Unpin> Writer<'_, W> {
     fn gather(&self, out: &mut Vec<u8>) -> bool {
         // What a full socket leaves unsent is memory too, so many connections take less at a time.
         let share = self.broker.limits().max_buffer_memory / 8 / self.broker.seats_taken().max(1);
-        let (enough, now) = ((share as usize).clamp(4096, buffer::SIZE), clock::now());
-        while let Some(session) = self.control.outbox.next_ready(now) {
-            let more = session.pull(now, |delivery| {
+        let enough = (share as usize).clamp(4096, buffer::SIZE);
+        self.control.outbox.pull_all(
+            clock::now(),
+            #[inline(always)]
+            |delivery| {
                 match delivery.ack {
                     Ack::Never => put(delivery.tag, delivery.message, self.headers, out),
-                    _ => put_acknowledged(session.id, &delivery, self.headers, out),
+                    _ => put_acknowledged(&delivery, self.headers, out),
                 }
                 out.len() < enough
-            });
-            if more {
-                session.requeue();
-                return true;
-            }
-        }
-        false
+            },
+        )
     }
 
     /// Returns whether the connection ends after these lines.
-    fn add_control(&self, out: &mut Vec<u8>, more: bool, passed_over: &mut u32) -> bool {
+    fn add_control(&self, out: &mut Vec<u8>, more: bool, passed_over: &mut usize) -> bool {
         let mut lines = self.control.lines.lock();
         if !lines.bytes.is_empty() {
-            *passed_over += 1;
+            *passed_over += out.len().max(SHORTEST_WRITE);
             if !more || lines.is_last || *passed_over > CONTROL_PATIENCE {
-                out.extend(std::mem::take(&mut lines.bytes));
+                out.extend(lines.take());
                 *passed_over = 0;
                 self.control.taken.notify_one();
             }
         }
         lines.is_last
-    }
-
-    async fn send(&mut self, mut out: Vec<u8>) -> io::Result<()> {
-        let (outbox, mut sent) = (self.control.outbox, 0);
-        std::future::poll_fn(|context| {
-            let mut write = || {
-                while sent < out.len() {
-                    match ready!(Pin::new(&mut self.sink).poll_write(context, &out[sent..]))? {
-                        0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                        len => sent += len,
-                    }
-                }
-                Pin::new(&mut self.sink).poll_flush(context)
-            };
-            let written = write();
-            outbox.set_writable(written.is_ready());
-            if written.is_pending() && out.capacity() > 2 * (out.len() - sent) {
-                buffer::keep_only(&mut out, std::mem::take(&mut sent));
-            }
-            written
-        })
-        .await?;
-        buffer::give_back(out);
-        Ok(())
     }
 }
 
@@ -203,7 +211,7 @@ fn put_any(sid: &[u8], message: Message<'_>, takes_headers: bool, out: &mut Vec<
 
 /// The reply subject is for the acknowledgement, so the publisher's moves to a header.
 #[inline(never)]
-fn put_acknowledged(session: u64, delivery: &Delivery<'_>, takes_headers: bool, out: &mut Vec<u8>) {
+fn put_acknowledged(delivery: &Delivery<'_>, takes_headers: bool, out: &mut Vec<u8>) {
     let (mut message, mut block) = (delivery.message, Vec::new());
     if !message.reply.is_empty() || delivery.redelivered {
         block.extend_from_slice(message.headers);
@@ -218,8 +226,10 @@ fn put_acknowledged(session: u64, delivery: &Delivery<'_>, takes_headers: bool, 
     let mut reply = smallvec::SmallVec::<[u8; 48]>::new();
     if let Ack::By(number) = delivery.ack {
         reply.extend_from_slice(ACK_PREFIX);
-        reply.extend_from_slice(itoa::Buffer::new().format(session).as_bytes());
-        reply.push(b'.');
+        for part in [delivery.session.id, delivery.session.slot.into()] {
+            reply.extend_from_slice(itoa::Buffer::new().format(part).as_bytes());
+            reply.push(b'.');
+        }
         reply.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
     }
     put_any(delivery.tag, Message { reply: &reply, ..message }, takes_headers, out);

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::address;
 use super::fields::{FieldList, Stamp};
 use super::picture::header;
-use crate::broker::{Counter, Owner, Refusal};
+use crate::broker::{Connection, Counter, Refusal};
 use crate::listen::amqp::outlet::Outlet;
 use crate::listen::amqp::protocol::{Condition, Fault, Message, Settlement, put_properties};
 use crate::market::binary::amqp::{Put, put_descriptor, section};
@@ -81,14 +81,14 @@ impl<'a> Envelope<'a> {
         image: &FieldList,
         stamps: &[Stamp],
         subject: &[u8],
-        owner: &Owner,
+        connection: &Connection,
         outlet: &mut Outlet<'_>,
     ) -> bool {
         if image.fits_one_message() {
             self.send(image, stamps, outlet);
             return true;
         }
-        let cache = owner
+        let cache = connection
             .shared
             .caches
             .holding(subject)
@@ -140,9 +140,8 @@ pub fn refuse(inbox: &[u8], subject: &[u8], refusal: &Refusal, outlet: &mut Outl
 }
 
 /// Counts a message that is withheld because a stock client could not read it.
-pub fn unfit(owner: &Owner, subject: &[u8]) {
-    let detail =
-        || json!({"connection": owner.connection, "subject": crate::subject::text(subject)});
-    owner.shared.monitor.add(Counter::Dropped, 1);
-    owner.shared.monitor.limit("openmama_message", detail);
+pub fn unfit(connection: &Connection, subject: &[u8]) {
+    let detail = || json!({"connection": connection.id, "subject": crate::subject::text(subject)});
+    connection.shared.monitor.add(Counter::Dropped, 1);
+    connection.shared.monitor.limit("openmama_message", detail);
 }

@@ -287,7 +287,7 @@ impl Exchange {
     pub fn recognise(&self, user: &str, address: &[u8], subject: &[u8]) {
         let state = self.state.lock();
         let is_it = |(post, its, _): &&(Post, Vec<u8>, _)| {
-            its == address && post.mailbox.owner.account.name == user
+            its == address && post.mailbox.connection.account.name == user
         };
         if let Some(((post, ..), ask)) =
             state.strangers.iter().find(is_it).zip(state.asks.get(subject))

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::PATIENCE;
 use super::request::Request;
-use crate::broker::Owner;
+use crate::broker::Connection;
 use crate::clock::Millis;
 use crate::listen::amqp::protocol::LinkId;
 
@@ -38,13 +38,13 @@ impl Command {
 }
 
 pub struct Mailbox {
-    pub owner: Arc<Owner>,
+    pub connection: Arc<Connection>,
     commands: Mutex<Vec<(LinkId, Command)>>,
 }
 
 impl Mailbox {
-    pub fn new(owner: Arc<Owner>) -> Arc<Self> {
-        Arc::new(Self { owner, commands: Mutex::default() })
+    pub fn new(connection: Arc<Connection>) -> Arc<Self> {
+        Arc::new(Self { connection, commands: Mutex::default() })
     }
 
     pub fn take(&self) -> Vec<(LinkId, Command)> {
@@ -68,21 +68,21 @@ impl PartialEq for Post {
 impl Post {
     /// A command past the limit is dropped, and whoever sent it asks again in time.
     pub fn send(&self, command: Command) {
-        let (owner, mut commands) = (&self.mailbox.owner, self.mailbox.commands.lock());
+        let (connection, mut commands) = (&self.mailbox.connection, self.mailbox.commands.lock());
         if commands.len() == MAX_WAITING {
-            return too_many_requests(owner);
+            return too_many_requests(connection);
         }
         commands.push((self.link, command));
-        owner.outbox.wake();
+        connection.outbox.wake();
     }
 
     pub fn may_publish(&self, subject: &[u8]) -> bool {
-        self.mailbox.owner.account.rights.load().may_publish(subject)
+        self.mailbox.connection.account.rights.load().may_publish(subject)
     }
 }
 
-pub fn too_many_requests(owner: &Owner) {
-    owner.shared.monitor.limit("openmama_requests", || json!({"connection": owner.connection}));
+pub fn too_many_requests(connection: &Connection) {
+    connection.shared.monitor.limit("openmama_requests", || json!({"connection": connection.id}));
 }
 
 /// A user and a link's address. Nobody can direct messages to another user's link.
@@ -118,7 +118,7 @@ impl Directory {
     /// `share` the address, the one that is meant may be yet to come although others are there.
     pub fn send(
         &mut self,
-        from: &Owner,
+        from: &Connection,
         address: &[u8],
         share: bool,
         command: Command,

@@ -15,7 +15,7 @@ use super::snapshots::Snapshots;
 use super::subscriptions::Subscriptions;
 use crate::broker::options::{Images, Options};
 use crate::broker::{
-    Client, Delivery, DeliveryKind, Message, Owner, RECAP_PREFIX, Refusal, Session,
+    Client, Connection, Delivery, DeliveryKind, Message, RECAP_PREFIX, Refusal, Session,
 };
 use crate::clock::{self, Millis};
 use crate::listen::amqp::links::{close_sessions, tag};
@@ -43,9 +43,16 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub fn new(exchange: Arc<Exchange>, owner: Arc<Owner>, reply_url: ReplyUrl) -> Self {
+    pub fn new(exchange: Arc<Exchange>, connection: Arc<Connection>, reply_url: ReplyUrl) -> Self {
         let (requested, symbol_links, symbols) = Default::default();
-        Self { exchange, mailbox: Mailbox::new(owner), reply_url, requested, symbol_links, symbols }
+        Self {
+            exchange,
+            mailbox: Mailbox::new(connection),
+            reply_url,
+            requested,
+            symbol_links,
+            symbols,
+        }
     }
 
     pub fn take_mail(&self) -> Vec<(LinkId, Command)> {
@@ -73,7 +80,7 @@ pub struct Receiver {
     /// For market data: a program on a single address may ask for conflation.
     options: Options,
     /// Basic topics, replies, relayed sources, and the requests that a publisher hears.
-    topics: Option<Arc<Session>>,
+    topics: Option<Session>,
     reply_prefix: Vec<u8>,
     /// The desks for which this link's program publishes.
     desks: Vec<Vec<u8>>,
@@ -96,7 +103,7 @@ impl Receiver {
         let mut receiver = Self {
             exchange: transport.exchange.clone(),
             post: Post { mailbox: transport.mailbox.clone(), link },
-            name: (client.owner().account.name.clone(), address.to_vec()),
+            name: (client.connection().account.name.clone(), address.to_vec()),
             options: Options::default(),
             topics: None,
             reply_prefix: reply_prefix(address),
@@ -144,12 +151,7 @@ impl Receiver {
         Ok(())
     }
 
-    fn open(
-        &self,
-        number: u8,
-        options: Options,
-        client: &mut Client,
-    ) -> Result<Arc<Session>, Refusal> {
+    fn open(&self, number: u8, options: Options, client: &mut Client) -> Result<Session, Refusal> {
         // Every stock client reads qpidmsg, and omnm's own reader garbles most books.
         let options = Options { format: Some(Encoding::Qpidmsg), ..options };
         client.open(tag(self.post.link, number), &subject::text(&self.name.1), Some(options), None)
@@ -164,7 +166,7 @@ impl Receiver {
     }
 
     fn follow_if_allowed(&mut self, pattern: &[u8], client: &mut Client) -> Result<(), Refusal> {
-        let is_allowed = client.owner().account.rights.load().may_hear(pattern);
+        let is_allowed = client.connection().account.rights.load().may_hear(pattern);
         if is_allowed { self.follow(pattern, client) } else { Ok(()) }
     }
 
@@ -203,7 +205,7 @@ impl Receiver {
             Command::Listen(answered) => {
                 _ = self.listen(answered.desk, Some(&answered.subject), client)
             }
-            _ if outlet.backlog.is_full() => too_many_requests(client.owner()),
+            _ if outlet.backlog.is_full() => too_many_requests(client.connection()),
             Command::Ask(request) => self.ask(&request, transport, outlet),
             Command::Serve { request, inbox, payload } => {
                 let stays_stranger = self.is_stranger && request.content == Content::Dictionary;
@@ -241,7 +243,7 @@ impl Receiver {
             (Some(payload), _) => {
                 if !is_single_image {
                     self.follow(&request.subject, client)?;
-                } else if !client.owner().account.rights.load().may_hear(&request.subject) {
+                } else if !client.connection().account.rights.load().may_hear(&request.subject) {
                     return Err(Refusal::NotPermitted);
                 }
                 // Only now, so that no update can come before the link follows the subject.
@@ -254,7 +256,7 @@ impl Receiver {
                 })
             }
             (None, Some(inbox)) if is_single_image => {
-                self.snapshots.request(request, inbox, &self.exchange, client.owner(), outlet)
+                self.snapshots.request(request, inbox, &self.exchange, client.connection(), outlet)
             }
             (None, None) if is_single_image => Ok(()),
             (None, _) => {
@@ -265,6 +267,7 @@ impl Receiver {
                             Options { images: Some(Images::ThenDeltas), ..self.options.clone() };
                         Subscriptions::new(
                             self.open(MARKET_DATA, options, client)?,
+                            client.connection().clone(),
                             self.exchange.clone(),
                         )
                     }
@@ -278,7 +281,7 @@ impl Receiver {
         let (topic, inbox) =
             (request.topic(), [ASK_INBOX, &from_subject(&request.subject)].concat());
         if inbox.len() > MAX_TOPIC_LEN {
-            return unfit(&self.post.mailbox.owner, &request.subject);
+            return unfit(&self.post.mailbox.connection, &request.subject);
         }
         // The address comes back with the reply, and shows which program on a single address answered.
         let reply_to =
@@ -297,7 +300,7 @@ impl Receiver {
 
     /// Sends what there is credit for. Returns whether there may be more.
     pub fn fill(&mut self, transport: &Transport, outlet: &mut Outlet<'_>, now: Millis) -> bool {
-        self.snapshots.look_again(&self.exchange, &self.post.mailbox.owner, outlet, now);
+        self.snapshots.look_again(&self.exchange, &self.post.mailbox.connection, outlet, now);
         self.topics_first ^= true;
         let more_topics = self.topics_first && self.fill_topics(transport, outlet, now);
         let more_data = self
@@ -314,7 +317,7 @@ impl Receiver {
             || session.pull(now, |Delivery { kind, message, .. }| {
                 match message.subject.strip_prefix(RECAP_PREFIX) {
                     Some(subject) if !self.desks.is_empty() => recaps.push(subject.to_vec()),
-                    _ if kind == DeliveryKind::Event => {}
+                    _ if matches!(kind, DeliveryKind::Event(_)) => {}
                     _ => self.pass_on(message, transport, outlet),
                 }
                 outlet.has_room()
@@ -353,7 +356,7 @@ impl Receiver {
             |list: &FieldList| list.fits_one_message() && message.reply.len() <= MAX_TOPIC_LEN;
         match FieldList::check(message.payload).filter(fits) {
             Some(list) => envelope.send(&list, &[], outlet),
-            None => unfit(&self.post.mailbox.owner, message.subject),
+            None => unfit(&self.post.mailbox.connection, message.subject),
         }
     }
 }

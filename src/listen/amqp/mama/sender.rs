@@ -8,7 +8,7 @@ use super::exchange::Exchange;
 use super::fields::type_of;
 use super::post::Command;
 use super::request::{ASK_INBOX, Content, Purpose, Request, source_of};
-use crate::broker::{Batch, Client, Message, Owner, Refusal};
+use crate::broker::{Batch, Client, Connection, Message, Refusal};
 use crate::market::binary::topic::{from_subject, to_subject};
 use crate::market::header::MsgType;
 use crate::{clock, subject};
@@ -18,7 +18,7 @@ const MAX_REQUEST_LEN: usize = 4096;
 
 pub struct Sender {
     exchange: Arc<Exchange>,
-    owner: Arc<Owner>,
+    connection: Arc<Connection>,
     has_published: bool,
 }
 
@@ -48,15 +48,15 @@ pub fn reply_subject(address: &[u8], inbox: &[u8]) -> Vec<u8> {
 }
 
 impl Sender {
-    pub fn new(exchange: Arc<Exchange>, owner: Arc<Owner>) -> Self {
-        Self { exchange, owner, has_published: false }
+    pub fn new(exchange: Arc<Exchange>, connection: Arc<Connection>) -> Self {
+        Self { exchange, connection, has_published: false }
     }
 
     /// Takes a message that was sent to `address`. It is routed by its topic alone, since one topic
     /// goes to several addresses.
     pub fn take(
         &mut self,
-        batch: &mut Batch<'_>,
+        batch: &mut Batch<'_, '_>,
         envelope: Envelope<'_>,
         address: &[u8],
         payload: &[u8],
@@ -64,7 +64,7 @@ impl Sender {
         let Envelope { topic, kind } = envelope;
         let is_for_desk = topic.starts_with(REQUESTS) || topic.starts_with(DICTIONARY_REQUESTS);
         let request = (is_for_desk && payload.len() <= MAX_REQUEST_LEN)
-            .then(|| Request::read(topic, payload, &self.owner.shared.dictionary))
+            .then(|| Request::read(topic, payload, &self.connection.shared.dictionary))
             .flatten();
         match (kind, request) {
             (Kind::Reply { .. }, _) => self.reply(batch, topic, address, payload)?,
@@ -107,7 +107,7 @@ impl Sender {
     }
 
     fn is_image(&self, payload: &[u8]) -> bool {
-        type_of(payload, &self.owner.shared.dictionary).is_some_and(MsgType::is_image)
+        type_of(payload, &self.connection.shared.dictionary).is_some_and(MsgType::is_image)
     }
 
     fn names_new_source(&self, subject: &[u8]) -> bool {
@@ -118,15 +118,15 @@ impl Sender {
 
     fn publish(
         &mut self,
-        batch: &mut Batch<'_>,
+        batch: &mut Batch<'_, '_>,
         subject: &[u8],
         payload: &[u8],
     ) -> Result<(), Refusal> {
         if !std::mem::replace(&mut self.has_published, true) {
-            self.exchange.add_feeder(self.owner.connection);
+            self.exchange.add_feeder(self.connection.id);
         }
         batch.publish(Message::new(subject, payload))?;
-        self.exchange.note_published(subject, self.owner.connection, || self.is_image(payload));
+        self.exchange.note_published(subject, self.connection.id, || self.is_image(payload));
         Ok(())
     }
 
@@ -134,7 +134,7 @@ impl Sender {
     /// published here in that publisher's name, and with its rights.
     fn reply(
         &mut self,
-        batch: &mut Batch<'_>,
+        batch: &mut Batch<'_, '_>,
         inbox: &[u8],
         address: &[u8],
         payload: &[u8],
@@ -145,7 +145,7 @@ impl Sender {
         if self.is_image(payload) {
             self.publish(batch, &subject, payload)?;
             if is_single(address) {
-                self.exchange.recognise(&self.owner.account.name, address, &subject);
+                self.exchange.recognise(&self.connection.account.name, address, &subject);
             }
         }
         Ok(())
@@ -153,7 +153,7 @@ impl Sender {
 
     /// The broker counts what it refuses here, and a stock client has no way to be told.
     pub fn run(&mut self, errand: Errand, client: &mut Client) {
-        let (rights, now) = (self.owner.account.rights.load_full(), clock::now());
+        let (rights, now) = (self.connection.account.rights.load_full(), clock::now());
         match errand {
             Errand::FirstImage { subject, payload } => {
                 if rights.may_publish(&subject) {
@@ -179,7 +179,13 @@ impl Sender {
                     let command =
                         Command::Serve { request, inbox, payload: (!is_ours).then_some(payload) };
                     let (to, is_shared) = (address.as_ref().unwrap_or(&shared), address.is_none());
-                    self.exchange.directory.lock().send(&self.owner, to, is_shared, command, now);
+                    self.exchange.directory.lock().send(
+                        &self.connection,
+                        to,
+                        is_shared,
+                        command,
+                        now,
+                    );
                 }
             }
         }
@@ -193,7 +199,7 @@ fn first_token(subject: &[u8]) -> &[u8] {
 impl Drop for Sender {
     fn drop(&mut self) {
         if self.has_published {
-            self.exchange.feeder_left(self.owner.connection);
+            self.exchange.feeder_left(self.connection.id);
         }
     }
 }

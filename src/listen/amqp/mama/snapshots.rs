@@ -7,7 +7,7 @@ use super::picture::{header, image_header};
 use super::post::too_many_requests;
 use super::request::{Content, Request};
 use super::{PATIENCE, dictionary};
-use crate::broker::{Counter, Owner, Refusal};
+use crate::broker::{Connection, Counter, Refusal};
 use crate::cache::{Reason, Serving};
 use crate::clock::{self, Millis};
 use crate::listen::amqp::outlet::Outlet;
@@ -40,14 +40,15 @@ impl Snapshots {
         request: &Request,
         inbox: &[u8],
         exchange: &Exchange,
-        owner: &Owner,
+        connection: &Connection,
         outlet: &mut Outlet<'_>,
     ) -> Result<(), Refusal> {
         let (now, subject) = (clock::now(), &request.subject);
         // A program cannot start without a dictionary, which holds no market data.
-        if request.content != Content::Dictionary && !owner.account.rights.load().may_hear(subject)
+        if request.content != Content::Dictionary
+            && !connection.account.rights.load().may_hear(subject)
         {
-            owner.shared.monitor.add(Counter::Denied, 1);
+            connection.shared.monitor.add(Counter::Denied, 1);
             return Err(Refusal::NotPermitted);
         }
         let mut waiting =
@@ -59,13 +60,13 @@ impl Snapshots {
                 waiting.until = now;
             }
         }
-        if waiting.answer(exchange, owner, outlet, now) {
+        if waiting.answer(exchange, connection, outlet, now) {
             return Ok(());
         }
         if self.waiting.len() < MAX_WAITING {
             self.waiting.push(waiting);
         } else {
-            too_many_requests(owner);
+            too_many_requests(connection);
         }
         Ok(())
     }
@@ -73,14 +74,14 @@ impl Snapshots {
     pub fn look_again(
         &mut self,
         exchange: &Exchange,
-        owner: &Owner,
+        connection: &Connection,
         outlet: &mut Outlet<'_>,
         now: Millis,
     ) {
         if now >= self.next_look {
             self.next_look = now + LOOK_SPACING;
             self.waiting.retain(|waiting| {
-                outlet.backlog.is_full() || !waiting.answer(exchange, owner, outlet, now)
+                outlet.backlog.is_full() || !waiting.answer(exchange, connection, outlet, now)
             });
         }
     }
@@ -91,13 +92,13 @@ impl Waiting {
     fn answer(
         &self,
         exchange: &Exchange,
-        owner: &Owner,
+        connection: &Connection,
         outlet: &mut Outlet<'_>,
         now: Millis,
     ) -> bool {
         let (subject, is_dictionary) =
             (&self.request.subject, self.request.content == Content::Dictionary);
-        let may_hear = owner.account.rights.load().may_hear(subject);
+        let may_hear = connection.account.rights.load().may_hear(subject);
         let is_late = now >= self.until || !may_hear;
         let image = may_hear.then(|| served(exchange, subject)).flatten();
         let (payload, suspicion) = match image {
@@ -105,22 +106,22 @@ impl Waiting {
             Some(image) => image,
             None if is_dictionary => (dictionary::payload(&exchange.vpn, &self.request.desk), None),
             None => {
-                owner.shared.monitor.add(Counter::CacheMisses, 1);
+                connection.shared.monitor.add(Counter::CacheMisses, 1);
                 refuse(&self.inbox, subject, &Refusal::NotFound("image"), outlet);
                 return true;
             }
         };
-        owner.shared.monitor.add(Counter::CacheHits, 1);
+        connection.shared.monitor.add(Counter::CacheHits, 1);
         // The client ignores a dictionary whose status is not OK.
         let header = |list: &FieldList| match is_dictionary {
             true => header(MsgType::INITIAL, Status::OK),
             false => image_header(list, suspicion.is_some(), false),
         };
         let envelope = Envelope::reply(&self.inbox, subject);
-        if !FieldList::check(&payload)
-            .is_some_and(|list| envelope.send_image(&list, &header(&list), subject, owner, outlet))
-        {
-            unfit(owner, subject);
+        if !FieldList::check(&payload).is_some_and(|list| {
+            envelope.send_image(&list, &header(&list), subject, connection, outlet)
+        }) {
+            unfit(connection, subject);
         }
         true
     }

@@ -13,7 +13,9 @@ use super::fields::{self, FieldList};
 use super::picture::Picture;
 use super::request::{Purpose, Request};
 use crate::broker::options::Event;
-use crate::broker::{Client, Delivery, DeliveryKind, Message, Owner, Refusal, Session, headers};
+use crate::broker::{
+    Client, Connection, Delivery, DeliveryKind, Message, Refusal, Session, headers,
+};
 use crate::clock::{self, Millis};
 use crate::listen::amqp::outlet::Outlet;
 use crate::market::binary::topic::from_subject;
@@ -23,7 +25,8 @@ use crate::market::header::MsgType;
 const MAX_INBOXES: usize = 8;
 
 pub struct Subscriptions {
-    session: Arc<Session>,
+    session: Session,
+    connection: Arc<Connection>,
     exchange: Arc<Exchange>,
     followed: HashMap<Vec<u8>, Followed>,
     /// When the subjects whose requests wait for a publisher stop waiting, earliest first.
@@ -50,9 +53,18 @@ struct Followed {
 }
 
 impl Subscriptions {
-    pub fn new(session: Arc<Session>, exchange: Arc<Exchange>) -> Self {
+    pub fn new(session: Session, connection: Arc<Connection>, exchange: Arc<Exchange>) -> Self {
         let (followed, deadlines, to_resend, to_rejoin) = Default::default();
-        Self { session, exchange, followed, deadlines, candidate: None, to_resend, to_rejoin }
+        Self {
+            session,
+            connection,
+            exchange,
+            followed,
+            deadlines,
+            candidate: None,
+            to_resend,
+            to_rejoin,
+        }
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -80,7 +92,7 @@ impl Subscriptions {
                 subject.clone(),
                 Followed { desk: request.desk.clone(), skips_initial, ..Followed::default() },
             );
-        } else if !client.owner().account.rights.load().may_hear(subject) {
+        } else if !client.connection().account.rights.load().may_hear(subject) {
             return Err(Refusal::NotPermitted);
         }
         let is_good = held.is_some_and(|held| held.suspicion.is_none());
@@ -136,29 +148,27 @@ impl Subscriptions {
 
     fn take(&mut self, Delivery { kind, message, .. }: Delivery<'_>, outlet: &mut Outlet<'_>) {
         let candidate = self.candidate.take();
-        if kind == DeliveryKind::Event {
-            return serde_json::from_slice(message.payload)
-                .into_iter()
-                .for_each(|event| self.on_event(event, &candidate, outlet));
+        if let DeliveryKind::Event(event) = kind {
+            return self.on_event(event, &candidate, outlet);
         }
-        let (Message { subject, payload, .. }, owner) = (message, &*self.session.owner);
+        let (Message { subject, payload, .. }, connection) = (message, &*self.connection);
         let Some(followed) = self.followed.get_mut(subject) else { return };
         let is_sent = match FieldList::check(payload) {
             Some(list) if kind == DeliveryKind::Image => {
                 followed.is_suspect = headers::get(message.headers, "Tickwell-Cache") != Some("ok");
-                followed.send_image(subject, &list, owner, outlet)
+                followed.send_image(subject, &list, connection, outlet)
             }
             Some(list) if list.msg_type().is_some_and(MsgType::is_image) => {
                 let is_whole = list.number(fields::MSG_TOTAL).is_none_or(|parts| parts <= 1);
                 self.candidate =
                     (followed.is_suspect && is_whole).then(|| (subject.to_vec(), payload.to_vec()));
-                followed.is_suspect || followed.send_image(subject, &list, owner, outlet)
+                followed.is_suspect || followed.send_image(subject, &list, connection, outlet)
             }
             Some(list) => followed.send_update(subject, &list, outlet),
             None => false,
         };
         if !is_sent {
-            unfit(owner, subject);
+            unfit(connection, subject);
             followed.doubt(subject, outlet);
             // The cache writes its images afresh, so one may pass where a publisher's bytes did not.
             self.to_resend.extend((kind == DeliveryKind::Live).then(|| subject.to_vec()));
@@ -167,7 +177,7 @@ impl Subscriptions {
 
     fn on_event(
         &mut self,
-        event: Event<'_>,
+        event: &Event<'_>,
         candidate: &Option<(Vec<u8>, Vec<u8>)>,
         outlet: &mut Outlet<'_>,
     ) {
@@ -191,7 +201,7 @@ impl Subscriptions {
                     .filter(|(its, _)| its == subject)
                     .and_then(|(_, payload)| FieldList::check(payload));
                 if !image.is_some_and(|image| {
-                    followed.send_image(subject, &image, &self.session.owner, outlet)
+                    followed.send_image(subject, &image, &self.connection, outlet)
                 }) {
                     self.to_resend.push(subject.to_vec());
                 }
@@ -226,7 +236,7 @@ impl Followed {
         &mut self,
         subject: &[u8],
         image: &FieldList,
-        owner: &Owner,
+        connection: &Connection,
         outlet: &mut Outlet<'_>,
     ) -> bool {
         (self.deadline, self.is_rejoining) = (None, false);
@@ -234,11 +244,11 @@ impl Followed {
         if self.inboxes.is_empty() {
             let header = self.picture.image(image, self.is_suspect, self.picture.has_image);
             let envelope = Envelope { topic: &from_subject(subject), kind: Kind::Publish };
-            return is_unwanted || envelope.send_image(image, &header, subject, owner, outlet);
+            return is_unwanted || envelope.send_image(image, &header, subject, connection, outlet);
         }
         self.inboxes.drain(..).all(|(inbox, is_recap)| {
             let header = self.picture.image(image, self.is_suspect, is_recap);
-            Envelope::reply(&inbox, subject).send_image(image, &header, subject, owner, outlet)
+            Envelope::reply(&inbox, subject).send_image(image, &header, subject, connection, outlet)
         })
     }
 

@@ -1,4 +1,4 @@
-//! A session's backlog: chunks of records in order, each in memory or on disk.
+//! A queue: chunks of records in order, each in memory or on disk.
 //!
 //! Spilling moves chunks from the back to disk, and reading ahead brings those near the front back.
 //! The queue only says which; the spill thread does the work and reports back by chunk id, by
@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use bytes::{Buf, Bytes};
 
 use crate::broker::record::{Kind, Record, Tag};
+use crate::short;
 use crate::store::spill::Block;
 
 #[derive(Clone, Debug)]
@@ -84,6 +85,8 @@ pub struct Queue {
     pub in_memory: u64,
     pub on_disk: u64,
     pub messages: u64,
+    /// The length of the last chunk that a reader found alone, which the next is likely to have too.
+    usual_len: usize,
 }
 
 impl Queue {
@@ -99,7 +102,33 @@ impl Queue {
             in_memory: 0,
             on_disk: 0,
             messages: 0,
+            usual_len: 0,
         }
+    }
+
+    /// Whether it has nothing for a reader, not even a loss.
+    #[inline]
+    pub fn is_clear(&self) -> bool {
+        self.bytes() == 0 && self.lost_at_end.is_none()
+    }
+
+    /// Bytes of memory that its records take, with the room that more would go into.
+    #[inline]
+    pub fn allocated(&self) -> u64 {
+        let spare = self.open.as_ref().map_or(0, |open| open.bytes.capacity() - open.bytes.len());
+        self.in_memory + spare as u64
+    }
+
+    /// Bytes of memory that its list of chunks takes.
+    #[inline]
+    pub fn index_bytes(&self) -> u64 {
+        (self.chunks.len() * size_of::<Chunk>() * 3 / 2) as u64
+    }
+
+    /// The id of the chunk that the last record was copied into.
+    #[inline]
+    pub fn open_chunk(&self) -> u64 {
+        self.next_id
     }
 
     #[inline]
@@ -107,32 +136,49 @@ impl Queue {
         self.in_memory + self.on_disk
     }
 
-    pub fn push(&mut self, tag: &Tag, record: Record<'_>, pinned: bool) {
+    /// Adds a record, for the plain subscription `tag` if that is not empty.
+    #[inline]
+    pub fn push(&mut self, tag: &[u8], record: Record<'_>, pinned: bool) {
         let messages = record.kind.is_message().into();
         self.append(tag, pinned, record.message.record_len(), messages, |out| record.put(out));
     }
 
+    /// Adds a record behind the bytes of an address record. They stay in one chunk.
+    #[inline(always)]
+    pub fn push_addressed<const N: usize>(
+        &mut self,
+        address: &[u8; N],
+        record: Record<'_>,
+        pinned: bool,
+    ) {
+        let messages = record.kind.is_message().into();
+        self.append(&[], pinned, N + record.message.record_len(), messages, |out| {
+            out.extend_from_slice(address);
+            record.put(out);
+        });
+    }
+
     /// Copies in a run of `messages` records.
-    pub fn push_run(&mut self, tag: &Tag, run: &[u8], messages: u64) {
+    pub fn push_run(&mut self, tag: &[u8], run: &[u8], messages: u64) {
         self.append(tag, false, run.len(), messages, |out| out.extend_from_slice(run));
     }
 
     /// Adds a run without copying it.
-    pub fn push_shared(&mut self, tag: &Tag, run: Bytes, messages: u64) {
+    pub fn push_shared(&mut self, tag: &[u8], run: Bytes, messages: u64) {
         self.seal();
         self.in_memory += run.len() as u64;
         self.messages += messages;
-        let (body, counts) =
-            (Body::Memory { tag: tag.clone(), bytes: run }, Counts { messages, lost: 0 });
+        let body = Body::Memory { tag: Tag::from_slice(tag), bytes: run };
+        let counts = Counts { messages, lost: 0 };
         let lost_before = self.lost_at_end.take();
         self.chunks.push_back(Chunk { id: self.next_id, body, counts, lost_before, pinned: false });
         self.next_id += 1;
     }
 
-    #[inline]
+    #[inline(always)]
     fn append(
         &mut self,
-        tag: &Tag,
+        tag: &[u8],
         pinned: bool,
         len: usize,
         messages: u64,
@@ -143,21 +189,20 @@ impl Queue {
             self.seal();
         }
         let open = self.open.get_or_insert_with(|| Open {
-            first_tag: tag.clone(),
-            last_tag: tag.clone(),
-            bytes: Vec::new(),
+            first_tag: Tag::from_slice(tag),
+            last_tag: Tag::from_slice(tag),
+            bytes: Vec::with_capacity(std::mem::take(&mut self.usual_len).max(len + 32)),
             counts: Counts::default(),
             pinned,
         });
         let start = open.bytes.len();
-        open.bytes.reserve(len);
         if let Some(lost) = self.lost_at_end.take() {
             Record::marker(Kind::Loss, &lost.to_le_bytes()).put(&mut open.bytes);
             open.counts.lost += lost;
         }
-        if open.last_tag != *tag {
+        if !short::equal(&open.last_tag, tag) {
             Record::marker(Kind::Tag, tag).put(&mut open.bytes);
-            open.last_tag = tag.clone();
+            open.last_tag = Tag::from_slice(tag);
         }
         write(&mut open.bytes);
         open.counts.messages += messages;
@@ -165,14 +210,17 @@ impl Queue {
         self.in_memory += (open.bytes.len() - start) as u64;
     }
 
-    /// Closes the last chunk, and returns the id that the next one will have.
-    pub fn seal(&mut self) -> u64 {
+    /// Closes the last chunk.
+    fn seal(&mut self) {
         if let Some(Open { first_tag, mut bytes, counts, pinned, .. }) = self.open.take() {
             // Memory is counted by length, so a chunk that will wait must not hold much more.
             if !self.chunks.is_empty() {
                 bytes.shrink_to_fit();
             }
             let body = Body::Memory { tag: first_tag, bytes: bytes.into() };
+            if self.chunks.capacity() == 0 {
+                self.chunks.reserve_exact(2);
+            }
             self.chunks.push_back(Chunk {
                 id: self.next_id,
                 body,
@@ -182,12 +230,11 @@ impl Queue {
             });
             self.next_id += 1;
         }
-        self.next_id
     }
 
-    /// Whether everything that was queued before [`Self::seal`] returned `id` has gone.
-    pub fn has_reached(&self, id: u64) -> bool {
-        self.chunks.front().is_none_or(|chunk| chunk.id >= id)
+    /// Every chunk with a smaller id has been read or dropped.
+    pub fn first_chunk(&self) -> u64 {
+        self.chunks.front().map_or(self.next_id, |chunk| chunk.id)
     }
 
     /// Notes that messages were turned away at the end.
@@ -197,6 +244,9 @@ impl Queue {
 
     pub fn front(&mut self) -> Front {
         if self.chunks.is_empty() {
+            if let Some(open) = &self.open {
+                self.usual_len = open.bytes.len().next_power_of_two().min(self.chunk_size);
+            }
             self.seal();
         }
         if self.loss_in_front().is_some() {
@@ -232,7 +282,7 @@ impl Queue {
         if bytes.is_empty() {
             self.chunks.pop_front();
             if self.chunks.is_empty() {
-                self.chunks.shrink_to(64);
+                self.chunks.shrink_to(16);
             }
         }
     }
@@ -278,7 +328,8 @@ impl Queue {
             return Vec::new();
         }
         self.seal();
-        let (mut kept, mut chosen) = (self.in_memory, Vec::new());
+        let mut kept = self.in_memory;
+        let mut chosen = Vec::new();
         // Once something is on disk, all behind it follows, which leaves memory to the front.
         let tail = self.chunks.iter().rev().take_while(|chunk| chunk.in_memory());
         let head_len = self.chunks.iter().take_while(|chunk| chunk.in_memory()).count();

@@ -1,0 +1,143 @@
+//! A connection, as the rest of the broker sees it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use serde_json::json;
+
+use super::access::Account;
+use super::backlog::Rules;
+use super::monitor::Counter;
+use super::outbox::{
+    Gauges, Outbox, Publisher, Session, SessionKey, SessionState, Subscriber, Terms,
+};
+use super::record::Tag;
+use super::refusal::Refusal;
+use super::router::{ReplyPath, Routes, Subscription};
+use super::shared::Shared;
+use super::spiller::Spiller;
+use super::subscriptions::Subscriptions;
+use crate::clock::Millis;
+use crate::subject;
+
+const MAX_NAME_CHARS: usize = 128;
+
+/// What a connection says about itself.
+#[derive(Clone, Debug, Default)]
+pub struct Hello {
+    pub protocol: &'static str,
+    pub address: String,
+    pub name: String,
+    /// It does not want its own messages.
+    pub no_echo: bool,
+    /// It wants a 503 status when nobody is subscribed to a request.
+    pub no_responders: bool,
+    /// The broker's replies reach its plain session under this tag, with no subscription.
+    pub reply_tag: Option<Tag>,
+    /// It is the bus: it may publish on the broker's own subjects, and is never slowed by back-off.
+    pub is_bus: bool,
+}
+
+pub struct Connection {
+    pub id: u64,
+    pub hello: Hello,
+    pub account: Arc<Account>,
+    pub shared: Arc<Shared>,
+    pub outbox: Arc<Outbox>,
+    /// The session of its plain subscriptions, and of the broker's replies.
+    pub(super) plain: SessionKey,
+    all_replies: Option<Arc<Subscription>>,
+    pub(super) subscriptions: Mutex<Subscriptions>,
+    /// The revision of the account's rights that the subscriptions were checked against.
+    pub(super) rights_revision: AtomicU64,
+    /// The sessions that it is backing off for.
+    pub(super) waiting_for: Mutex<Vec<u64>>,
+}
+
+impl Connection {
+    pub(super) fn new(
+        mut hello: Hello,
+        account: Arc<Account>,
+        shared: &Arc<Shared>,
+        rules: &Arc<Rules>,
+        spiller: &Arc<Spiller>,
+    ) -> Arc<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        hello.name = hello.name.chars().take(MAX_NAME_CHARS).collect();
+        let subscriber = Subscriber {
+            connection: id,
+            name: hello.name.clone(),
+            account: account.clone(),
+            shared: shared.clone(),
+        };
+        let outbox = Outbox::new(subscriber, rules, spiller.clone());
+        let plain = outbox.open(Tag::new(), Terms::plain(rules), &[], false);
+        let all_replies = hello.reply_tag.clone().map(|tag| {
+            let mut subscription = Subscription::new(&outbox, plain, tag, b">");
+            subscription.is_plain = true;
+            Arc::new(subscription)
+        });
+        Arc::new(Self {
+            id,
+            hello,
+            rights_revision: AtomicU64::new(account.revision.load(Relaxed)),
+            account,
+            shared: shared.clone(),
+            outbox,
+            plain,
+            all_replies,
+            subscriptions: Mutex::default(),
+            waiting_for: Mutex::default(),
+        })
+    }
+
+    /// A session to pull from, for a listener that pulls them one by one.
+    pub fn next_ready(&self, now: Millis) -> Option<Session> {
+        Session::next_ready(&self.outbox, now)
+    }
+
+    /// Shows `visit` the plain session if it is in use, and the others. It must not call the broker.
+    pub(super) fn survey(&self, now: Millis, mut visit: impl FnMut(&SessionState, Gauges)) {
+        let has_plain = self.subscriptions.lock().has_plain();
+        self.outbox.survey(now, |session, gauges| {
+            if session.id != { self.plain.id } || has_plain || gauges.messages > 0 {
+                visit(session, gauges);
+            }
+        });
+    }
+
+    pub(super) fn as_publisher(&self) -> Publisher {
+        Publisher { connection: self.id, never_backs_off: self.hello.is_bus }
+    }
+
+    /// The way by which the broker's own answer on `reply` reaches this connection.
+    pub(super) fn reply_path(&self, reply: &[u8], routes: &Routes) -> ReplyPath {
+        let mut to = smallvec::SmallVec::new();
+        match &self.all_replies {
+            _ if reply.is_empty() => {}
+            Some(all_replies) => to.push(all_replies.clone()),
+            None => routes.matches(reply, |node| {
+                let own = node.all().filter(|to| Arc::ptr_eq(&to.outbox, &self.outbox));
+                to.extend(own.filter(|to| to.wants(reply, 0)).cloned());
+            }),
+        }
+        ReplyPath::new(reply, to)
+    }
+
+    /// Counts that something which the connection asked about `subject` was refused.
+    pub(super) fn count_refusal(&self, subject: &[u8], refusal: &Refusal) {
+        let monitor = &self.shared.monitor;
+        let detail = || {
+            let subject = subject::text(&subject[..subject.len().min(subject::MAX_LEN)]);
+            json!({"connection": self.id, "user": self.account.name, "subject": subject,
+                "reason": refusal.to_string()})
+        };
+        if let Some(limit) = refusal.limit() {
+            return monitor.limit(limit, detail);
+        }
+        monitor.add(Counter::Denied, 1);
+        monitor.raise("refused", detail);
+    }
+}

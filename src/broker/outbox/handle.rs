@@ -1,0 +1,179 @@
+//! A handle on one session, for listeners that pull their sessions one by one.
+
+use std::sync::Arc;
+
+use super::disk::Lock;
+use super::driver::Outbox;
+use super::pull::Delivery;
+use super::session::{DurableFeed, SessionKey, Terms, Upstream};
+use super::sessions::Gauges;
+use super::turns::SHARED;
+use crate::broker::options::{Event, Images, Options};
+use crate::broker::picture::Sink;
+use crate::broker::record::{Kind, Pattern, Tag};
+use crate::broker::work::Work;
+use crate::clock::Millis;
+use crate::store::journal::Reader;
+use crate::subject;
+
+/// It may outlive its session, and then does nothing.
+#[derive(Clone)]
+pub struct Session {
+    pub(in crate::broker) outbox: Arc<Outbox>,
+    pub(in crate::broker) key: SessionKey,
+    pub tag: Tag,
+    terms: Arc<Terms>,
+    pattern: Pattern,
+}
+
+impl Session {
+    /// Adds a session to an outbox, as [`Outbox::open`] does.
+    pub(in crate::broker) fn open(
+        outbox: &Arc<Outbox>,
+        tag: Tag,
+        terms: Arc<Terms>,
+        pattern: &[u8],
+        shares: bool,
+    ) -> Self {
+        let key = outbox.open(tag.clone(), terms.clone(), pattern, shares);
+        Self { outbox: outbox.clone(), key, tag, terms, pattern: Pattern::from_slice(pattern) }
+    }
+
+    pub(in crate::broker) fn of(outbox: &Arc<Outbox>, key: SessionKey) -> Option<Self> {
+        let sessions = outbox.lock();
+        let session = sessions.get(key)?;
+        Some(Self {
+            outbox: outbox.clone(),
+            key,
+            tag: session.tag.clone(),
+            terms: session.terms.clone(),
+            pattern: Pattern::from_slice(session.owed.pattern()),
+        })
+    }
+
+    /// A session to pull from. It comes up again only when it is given more, or is requeued.
+    pub fn next_ready(outbox: &Arc<Outbox>, now: Millis) -> Option<Self> {
+        let mut sessions = outbox.lock();
+        let slot = sessions.next_turn(now)?;
+        debug_assert_ne!(slot, SHARED, "a connection with a shared backlog is pulled as a whole");
+        let id = sessions.slab.get(slot as usize)?.id;
+        drop(sessions);
+        Self::of(outbox, SessionKey { id, slot })
+    }
+
+    pub fn id(&self) -> u64 {
+        self.key.id
+    }
+
+    /// Its subscription as the client wrote it; empty for a connection's plain subscriptions.
+    pub fn label(&self) -> String {
+        self.terms.label(&self.pattern)
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.terms.options
+    }
+
+    /// Passes deliveries to `take`, in order, until it returns false or none is ready. It runs
+    /// with the outbox locked, so it must not call the broker, nor any session of the connection.
+    ///
+    /// Returns whether more may be ready. The listener then pulls again when it can: the session
+    /// need not come up in [`Self::next_ready`] for that unless it is passed to [`Self::requeue`].
+    pub fn pull(&self, now: Millis, mut take: impl FnMut(Delivery<'_>) -> bool) -> bool {
+        let sessions = self.outbox.lock();
+        self.outbox.pull_session(sessions, self.key, now, &mut take, &mut Work::default()).1
+    }
+
+    /// Has the writer pull from this session again.
+    pub fn requeue(&self) {
+        self.outbox.with(|sessions| {
+            if sessions.get(self.key).is_some() {
+                sessions.ready.push(self.key.slot);
+            }
+        });
+    }
+
+    pub fn acknowledge(&self, number: u64) {
+        self.outbox.acknowledge(self.key, number);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.outbox.lock().live(self.key).is_none()
+    }
+
+    /// Whether it has had the count of an unsubscribe.
+    pub(in crate::broker) fn is_spent(&self) -> bool {
+        self.outbox.lock().get(self.key).is_none_or(|session| session.stream.deliveries_left() == 0)
+    }
+
+    /// `None` once the session has gone.
+    pub fn gauges(&self, now: Millis) -> Option<Gauges> {
+        let sessions = self.outbox.lock();
+        sessions.get(self.key).map(|session| sessions.gauges(session, now))
+    }
+
+    /// Has the image of one more subject sent, before any more of its changes.
+    pub fn join(&self, subject: &[u8]) {
+        self.outbox
+            .with(|sessions| sessions.edit(self.key, &[], true, |owed, _| owed.join(subject)));
+    }
+
+    /// Sends a subject's image again, as a recap, in order with its changes.
+    /// Returns false if the cache has none.
+    pub fn resend(&self, subject: &[u8]) -> bool {
+        self.outbox.subscriber.may_hear(subject) && self.outbox.refill(self.key).resend(subject)
+    }
+
+    /// Queues the images that there is room for, without waiting for the writer to ask.
+    pub(in crate::broker) fn refill(&self, now: Millis, work: &mut Work) {
+        if !work.is_enough() && self.outbox.with(|sessions| sessions.wants_refill(self.key, now)) {
+            self.outbox.refill(self.key).run(now, work);
+        }
+    }
+
+    /// Drops the backlog. The subscriber is still told `last_word`.
+    pub(in crate::broker) fn close(&self, last_word: Event<'static>) {
+        drop(self.outbox.with(|sessions| sessions.close(self.key, Some(last_word))));
+    }
+
+    /// Ends the session after `total` deliveries in all, events included. Returns false if it has
+    /// had them already.
+    pub(in crate::broker) fn limit_deliveries(&self, total: u64) -> bool {
+        let mut sessions = self.outbox.lock();
+        let Some(session) = sessions.live(self.key) else { return false };
+        if session.stream.deliveries_left() > 0 {
+            session.stream.extras().delivery_limit = Some(total);
+        }
+        session.stream.deliveries_left() > 0
+    }
+
+    pub(in crate::broker) fn set_upstream(&self, upstream: Arc<dyn Upstream>) {
+        if let Some(session) = self.outbox.lock().live(self.key) {
+            session.stream.extras().upstream = Some(upstream);
+        }
+    }
+
+    pub(in crate::broker) fn attach_durable(&self, reader: Reader) {
+        if let Some(session) = self.outbox.lock().live(self.key) {
+            session.stream.extras().durable = Some(DurableFeed { reader, waiting: None });
+        }
+        self.requeue();
+    }
+
+    /// After a change of rights, the picture of a subscription may be too large or too small.
+    pub(in crate::broker) fn rights_changed(&self, pattern: &[u8]) {
+        // A durable keeps its backlog for when the right returns.
+        if self.options().durable.is_some() {
+            return self.close(Event::Refused { reason: "the user's rights changed".into() });
+        }
+        self.outbox.refill(self.key).serve(|serve| match serve.sink.options().images {
+            None | Some(Images::Only) => {}
+            Some(_) if serve.owed.pattern() == pattern => serve.start_afresh(),
+            Some(_) if serve.sink.may_hear(pattern) => serve.owed.lose(pattern, Kind::Live, true),
+            Some(_) => {
+                let subject = subject::text(pattern).into_owned().into();
+                serve.sink.notify(Event::Suspect { subject, reason: "not-permitted".into() });
+            }
+        });
+    }
+}

@@ -1,0 +1,151 @@
+//! The messages that a subscriber has been sent and has not acknowledged.
+
+use std::collections::BTreeMap;
+
+use crate::broker::options::{AckMode, Acknowledging};
+use crate::store::journal::Position;
+
+/// An estimate of what one unacknowledged message takes in the tree.
+const ENTRY_BYTES: usize = 56;
+
+/// Whether a delivery is to be acknowledged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ack {
+    Never,
+    /// The acknowledgement of a later message covers it.
+    Later,
+    /// By passing this number to `Session::acknowledge`.
+    By(u64),
+}
+
+#[derive(Debug)]
+struct Unacknowledged {
+    payload_len: u32,
+    /// A persistent message's place in the journal.
+    position: Option<Position>,
+}
+
+#[derive(Debug)]
+pub struct Window {
+    limits: Acknowledging,
+    batch: u32,
+    sent: u64,
+    /// The last message that asked for an acknowledgement.
+    last_asked: u64,
+    /// By number.
+    open: BTreeMap<u64, Unacknowledged>,
+    open_bytes: u64,
+    /// Payload bytes in the connection's shared backlog, for which room is kept.
+    pub reserved_bytes: u64,
+    /// The largest payload that has been queued, and so may be the next.
+    largest_payload: usize,
+    /// The next message has been found too large for what room is left.
+    is_blocked: bool,
+    /// There is no memory to note more messages in.
+    pub is_short_of_memory: bool,
+    /// A loss has been told since the last message.
+    told_loss: bool,
+}
+
+impl Window {
+    pub fn new(limits: Acknowledging, batch: u32) -> Self {
+        Self {
+            limits,
+            batch,
+            sent: 0,
+            last_asked: 0,
+            open: BTreeMap::new(),
+            open_bytes: 0,
+            reserved_bytes: 0,
+            largest_payload: 0,
+            is_blocked: false,
+            is_short_of_memory: false,
+            told_loss: false,
+        }
+    }
+
+    pub fn unacknowledged(&self) -> usize {
+        self.open.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.open.len() * ENTRY_BYTES
+    }
+
+    /// Whether an acknowledgement has been asked for and is still to come. Only then may the window
+    /// close early, since nothing else would open it.
+    fn awaits_ack(&self) -> bool {
+        self.open.first_key_value().is_some_and(|(&first, _)| first <= self.last_asked)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.is_full_with(0)
+    }
+
+    /// Whether it will be full once `queued` more messages have been sent.
+    pub fn is_full_with(&self, queued: u64) -> bool {
+        let closes_early = self.is_blocked
+            || self.is_short_of_memory
+            || self.open_bytes >= self.limits.payload_bytes;
+        self.open.len() as u64 + queued >= self.limits.messages as u64
+            || (closes_early && self.awaits_ack())
+    }
+
+    /// Whether a message of this length can be sent after `queued` others, with no acknowledgement.
+    pub fn has_room_after(&self, queued: u64, payload_len: usize) -> bool {
+        let bytes = self.open_bytes + self.reserved_bytes + payload_len as u64;
+        let is_alone = self.open.is_empty() && queued == 0;
+        !self.is_full_with(queued) && (bytes <= self.limits.payload_bytes || is_alone)
+    }
+
+    /// Whether the next message, which has this length, may be sent now.
+    pub fn admits(&mut self, payload_len: usize) -> bool {
+        self.is_blocked = self.open_bytes + payload_len as u64 > self.limits.payload_bytes;
+        !self.is_full()
+    }
+
+    /// One loss is told past a full window. Those that follow it wait, and are told as one.
+    pub fn admits_loss(&mut self) -> bool {
+        !(std::mem::replace(&mut self.told_loss, true) && self.is_full())
+    }
+
+    /// Notes that a message of this length is on its way.
+    pub fn expect(&mut self, payload_len: usize) {
+        self.largest_payload = self.largest_payload.max(payload_len);
+    }
+
+    /// Notes a message. `more` says that another is known to follow at once.
+    pub fn send(&mut self, payload_len: usize, position: Option<Position>, more: bool) -> Ack {
+        self.sent += 1;
+        self.told_loss = false;
+        self.is_blocked = false;
+        self.open.insert(self.sent, Unacknowledged { payload_len: payload_len as u32, position });
+        self.open_bytes += payload_len as u64;
+        self.expect(payload_len);
+        let next_fits = self.open.len() < self.limits.messages
+            && self.open_bytes + self.largest_payload as u64 <= self.limits.payload_bytes;
+        let ends_batch = self.sent - self.last_asked >= u64::from(self.batch);
+        if self.limits.mode == AckMode::DupsOk && more && next_fits && !ends_batch {
+            return Ack::Later;
+        }
+        self.last_asked = self.sent;
+        Ack::By(self.sent)
+    }
+
+    /// Takes an acknowledgement, and passes each persistent message that it covers to `done`.
+    pub fn acknowledge(&mut self, number: u64, mut done: impl FnMut(Position)) {
+        let covers_earlier = self.limits.mode == AckMode::DupsOk && number <= self.sent;
+        let first = if covers_earlier { 0 } else { number };
+        for (_, message) in self.open.extract_if(first..=number, |_, _| true) {
+            self.open_bytes -= u64::from(message.payload_len);
+            self.is_blocked = false;
+            if let Some(position) = message.position {
+                done(position);
+            }
+        }
+        if self.open.is_empty() {
+            // An emptied tree keeps a node, and a connection may have 100,000 windows.
+            self.open = BTreeMap::new();
+        }
+    }
+}

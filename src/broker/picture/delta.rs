@@ -1,0 +1,86 @@
+//! Updates of one subject, merged into one.
+
+use std::sync::Arc;
+
+use crate::cache::Decoded;
+use crate::market::Encoding;
+use crate::market::dictionary::Dictionary;
+use crate::market::field::Fields;
+use crate::market::header::Stamp;
+use crate::market::merge::merge_owned;
+
+/// Bytes in one merged delta, which grows only if the field names keep changing.
+const MAX_DELTA_LEN: usize = 1 << 20;
+
+/// Several updates merged into one.
+pub struct Delta {
+    fields: Vec<u8>,
+    pub headers: Vec<u8>,
+    stamp: Stamp,
+    /// How far they moved the sequence on.
+    count: u32,
+    encoding: Encoding,
+    dictionary: Arc<Dictionary>,
+}
+
+/// An update to merge into a [`Delta`].
+pub struct Update<'a> {
+    pub decoded: &'a Decoded<'a>,
+    pub headers: &'a [u8],
+    pub dictionary: &'a Arc<Dictionary>,
+    pub repeats: bool,
+    pub merge_submessages: bool,
+}
+
+impl Delta {
+    pub fn new(first: &Update<'_>) -> Self {
+        let mut delta = Self {
+            fields: first.decoded.fields.as_bytes().to_vec(),
+            headers: Vec::new(),
+            stamp: Stamp::default(),
+            count: 0,
+            encoding: first.decoded.encoding,
+            dictionary: first.dictionary.clone(),
+        };
+        delta.note(first);
+        delta
+    }
+
+    pub fn merge(&mut self, update: &Update<'_>) {
+        merge_owned(&mut self.fields, update.decoded.fields.clone(), update.merge_submessages);
+        self.note(update);
+    }
+
+    fn note(&mut self, update: &Update<'_>) {
+        let header = &update.decoded.header;
+        update.headers.clone_into(&mut self.headers);
+        self.stamp.msg_type = header.msg_type;
+        if !update.repeats {
+            self.count = self.count.saturating_add(header.count);
+        }
+        if !update.repeats || header.seq.is_some_and(|seq| seq != 0) {
+            self.stamp.seq = header.seq.or(self.stamp.seq);
+        }
+    }
+
+    /// The memory that it takes.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.fields.capacity() + self.headers.capacity()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.fields.len() > MAX_DELTA_LEN
+    }
+
+    pub fn to_payload(&self, format: Option<Encoding>) -> Vec<u8> {
+        let (mut packed, mut payload) = (Vec::new(), Vec::new());
+        let count = Some(self.count).filter(|&count| count > 1);
+        Stamp { count, ..self.stamp }.apply(Fields::new(&self.fields), &mut packed);
+        format.unwrap_or(self.encoding).encode(
+            Fields::new(&packed),
+            &self.dictionary,
+            &mut payload,
+        );
+        payload
+    }
+}

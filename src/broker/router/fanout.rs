@@ -1,0 +1,281 @@
+//! Finding a subject's subscriptions, and handing them its messages and changes.
+//!
+//! Consecutive messages for the same subscriptions are collected into a run, which each session
+//! then takes under one hold of its outbox's lock, and shares with the others if it is long.
+
+use smallvec::SmallVec;
+
+use super::channel::Channel;
+use super::routes::{Node, Routes};
+use super::subscription::{Subscription, Way};
+use crate::broker::outbox::Touched;
+use crate::broker::picture::{Change, Renderings};
+use crate::broker::record::{Message, Record, Records, Run, RunBuffer};
+use crate::cache::{Cache, Image, Position};
+
+type Nodes<'a> = SmallVec<[&'a Node; 4]>;
+
+/// Which kinds of subscription some nodes have.
+#[derive(Clone, Copy, Default)]
+struct Takers {
+    of_runs: bool,
+    of_changes: bool,
+    conflating: bool,
+}
+
+impl Takers {
+    #[inline(always)]
+    fn with(self, node: &Node) -> Self {
+        let conflating = node.has(Way::Conflated);
+        Self {
+            of_runs: self.of_runs || node.has(Way::Run) || node.has(Way::Group),
+            of_changes: self.of_changes
+                || conflating
+                || node.has(Way::Change)
+                || node.has(Way::Channel),
+            conflating: self.conflating || conflating,
+        }
+    }
+}
+
+/// The subscriptions that match one subject.
+#[derive(Clone, Default)]
+pub struct Audience<'a> {
+    by_pattern: Nodes<'a>,
+    by_subject: Option<&'a Node>,
+    pattern_takers: Takers,
+    takers: Takers,
+}
+
+impl<'a> Audience<'a> {
+    pub fn of(routes: &'a Routes, subject: &[u8]) -> Self {
+        let mut nodes = Nodes::new();
+        routes.patterns.matches(subject, &mut |node| nodes.push(node));
+        let mut audience = Self::of_patterns(nodes);
+        audience.set_subject(routes.of_subject(subject));
+        audience
+    }
+
+    /// For one of the broker's own subjects, which a bare wildcard does not match.
+    pub fn of_reserved(routes: &'a Routes, subject: &[u8]) -> Self {
+        let mut nodes = Nodes::new();
+        routes.patterns.matches_by_name(subject, &mut |node| nodes.push(node));
+        Self::of_patterns(nodes)
+    }
+
+    fn of_patterns(by_pattern: Nodes<'a>) -> Self {
+        let takers = by_pattern.iter().fold(Takers::default(), |takers, node| takers.with(node));
+        Self { by_pattern, by_subject: None, pattern_takers: takers, takers }
+    }
+
+    #[inline(always)]
+    fn set_subject(&mut self, node: Option<&'a Node>) {
+        self.by_subject = node;
+        self.takers = node.map_or(self.pattern_takers, |node| self.pattern_takers.with(node));
+    }
+
+    #[inline(always)]
+    fn nodes(&self) -> impl Iterator<Item = &'a Node> {
+        self.by_pattern.iter().copied().chain(self.by_subject)
+    }
+
+    pub fn subscriptions(&self) -> impl Iterator<Item = &'a std::sync::Arc<Subscription>> {
+        self.nodes().flat_map(Node::all)
+    }
+
+    /// Whether any of them looks at what the cache made of a message, or inside it.
+    #[inline(always)]
+    pub fn takes_changes(&self) -> bool {
+        self.takers.of_changes
+    }
+
+    /// Whether any of them converts or conflates.
+    pub fn reads_fields(&self) -> bool {
+        let reads = |node: &Node| {
+            node.has(Way::Conflated)
+                || node.list(Way::Change).iter().any(|to| to.reads_fields)
+                || node.channels().iter().any(|channel| channel.style.converts())
+        };
+        self.nodes().any(reads)
+    }
+
+    #[inline(always)]
+    pub fn conflates(&self) -> bool {
+        self.takers.conflating
+    }
+}
+
+pub struct Fanout<'a> {
+    pub routes: &'a Routes,
+    pub touched: Touched,
+    /// Of the subject that is being published, and of the run.
+    pub audience: Audience<'a>,
+    /// The publisher backed off last time, so its next message is passed on alone.
+    pub is_careful: bool,
+    run: &'a mut RunBuffer,
+    run_size: usize,
+    /// They have been offered changes, which they must pass on before the batch ends.
+    channels: Vec<&'a Channel>,
+}
+
+impl<'a> Fanout<'a> {
+    pub fn new(
+        routes: &'a Routes,
+        touched: Touched,
+        run: &'a mut RunBuffer,
+        run_size: usize,
+    ) -> Self {
+        let audience = Audience::default();
+        Self { routes, touched, audience, is_careful: false, run, run_size, channels: Vec::new() }
+    }
+
+    /// Finds the wildcards that match `subject`. Returns what [`crate::trie::Trie::matches`] does.
+    pub fn find_patterns(&mut self, subject: &[u8]) -> usize {
+        // The next subject usually has the same subscribers, and then the run goes on.
+        let mut known = self.audience.by_pattern.iter();
+        let mut is_same = true;
+        let deciding_len = self.routes.patterns.matches(subject, &mut |node| {
+            is_same &= known.next().is_some_and(|known| std::ptr::eq(*known, node));
+        });
+        if !is_same || known.next().is_some() {
+            self.set_audience(Audience::of(self.routes, subject));
+        }
+        deciding_len
+    }
+
+    /// Finds the subscriptions to exactly `subject`.
+    #[inline(always)]
+    pub fn find_subject(&mut self, subject: &[u8]) {
+        let new = self.routes.of_subject(subject);
+        let old = self.audience.by_subject;
+        if old.map(std::ptr::from_ref) != new.map(std::ptr::from_ref) {
+            let takes_runs = |node: &Node| Takers::default().with(node).of_runs;
+            if self.run.len() > 0 && (old.is_some_and(takes_runs) || new.is_some_and(takes_runs)) {
+                self.flush(false);
+            }
+            self.audience.set_subject(new);
+        }
+    }
+
+    pub fn set_audience(&mut self, audience: Audience<'a>) {
+        self.flush(false);
+        self.audience = audience;
+    }
+
+    /// Adds a message to the run. Returns false if a session turned a persistent one away.
+    #[inline(always)]
+    pub fn add_to_run(&mut self, message: Message<'_>, persistent: bool) -> bool {
+        if !self.audience.takers.of_runs {
+            return true;
+        }
+        if persistent || self.run.len() + message.record_len() > self.run_size {
+            self.flush(false);
+        }
+        self.run.push(Record::live(message));
+        let is_due = persistent || self.is_careful || self.run.len() >= self.run_size;
+        !is_due || self.flush(persistent)
+    }
+
+    /// Hands the run to its sessions. Returns false if one of them turned some of it away.
+    pub fn flush(&mut self, persistent: bool) -> bool {
+        let Self { run, audience, touched, .. } = self;
+        if run.len() == 0 {
+            return true;
+        }
+        let accepted = run.take(persistent, |run| deliver(audience, run, touched));
+        self.is_careful &= self.touched.must_wait();
+        accepted
+    }
+
+    /// Offers a change to the audience, or else to `others`. Returns false if one turned it away.
+    #[inline(always)]
+    pub fn offer(
+        &mut self,
+        others: Option<&Audience<'a>>,
+        change: &Change<'_>,
+        made: &mut Renderings,
+    ) -> bool {
+        let Self { audience, touched, channels, is_careful, .. } = self;
+        let mut accepted = true;
+        made.clear();
+        for node in others.unwrap_or(audience).nodes() {
+            for channel in node.channels() {
+                let offered = channel.offer(change, *is_careful, made, touched);
+                accepted &= offered.accepted;
+                if offered.must_finish {
+                    channels.push(channel);
+                }
+            }
+            for way in [Way::Change, Way::Conflated] {
+                for to in node.list(way) {
+                    if to.wants(change.subject, touched.publisher.connection) {
+                        accepted &= to.outbox.offer(to.session, change, made, touched);
+                    }
+                }
+            }
+        }
+        touched.work.add_rendered(std::mem::take(&mut made.bytes_made));
+        *is_careful &= audience.takers.of_runs || touched.must_wait();
+        accepted
+    }
+
+    /// Shows the conflating sessions an image that a message is about to change.
+    pub fn show_before(&mut self, image: (&Cache, &Image, Position), made: &mut Renderings) {
+        for to in self.audience.nodes().flat_map(|node| node.list(Way::Conflated)) {
+            to.outbox.look_before(to.session, image, made, &mut self.touched);
+        }
+    }
+
+    /// Passes on everything that has been collected.
+    pub fn finish(&mut self) {
+        self.flush(false);
+        for channel in self.channels.drain(..) {
+            channel.finish(&mut self.touched);
+        }
+    }
+}
+
+fn deliver(audience: &Audience<'_>, run: &Run<'_>, touched: &mut Touched) -> bool {
+    let publisher = touched.publisher.connection;
+    let mut accepted = true;
+    for node in audience.nodes() {
+        for to in node.list(Way::Run) {
+            if to.is_selective() {
+                touched.work.add_lookups(run.messages as usize);
+                for record in Records(run.records) {
+                    if to.wants(record.message.subject, publisher) {
+                        accepted &= to.push(record, run.persistent, touched);
+                    }
+                }
+            } else if !to.is_echo(publisher) {
+                to.count(run.messages);
+                accepted &=
+                    to.outbox.push_run(to.session, to.tag_in_backlog(), (run, &[]), touched);
+            }
+        }
+    }
+    if audience.nodes().any(|node| node.has(Way::Group)) {
+        accepted &= deliver_to_groups(audience, run, touched);
+    }
+    accepted
+}
+
+/// Each message goes to one member of each queue group.
+fn deliver_to_groups(audience: &Audience<'_>, run: &Run<'_>, touched: &mut Touched) -> bool {
+    let mut members: SmallVec<[_; 16]> =
+        audience.nodes().flat_map(|node| node.list(Way::Group)).collect();
+    members.sort_unstable_by(|a, b| a.group.cmp(&b.group));
+    touched.work.add_lookups(members.len() * run.messages as usize / 4);
+    let publisher = touched.publisher.connection;
+    let mut accepted = true;
+    for record in Records(run.records) {
+        for group in members.chunk_by(|a, b| a.group == b.group) {
+            let (before, from) = group.split_at(fastrand::usize(..group.len()));
+            let mut in_turn = from.iter().chain(before);
+            if let Some(member) = in_turn.find(|m| m.wants(record.message.subject, publisher)) {
+                accepted &= member.push(record, run.persistent, touched);
+            }
+        }
+    }
+    accepted
+}

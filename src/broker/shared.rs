@@ -1,0 +1,48 @@
+//! What all connections of a VPN work with.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::memory::Memory;
+use super::monitor::Monitor;
+use super::unstored::Unstored;
+use crate::cache::Caches;
+use crate::market::dictionary::Dictionary;
+
+pub struct Shared {
+    pub caches: Caches,
+    pub(super) unstored: Unstored,
+    pub monitor: Monitor,
+    pub memory: Arc<Memory>,
+    /// Reads messages on subjects that no cache holds.
+    pub dictionary: Arc<Dictionary>,
+    /// Where the last persistent message is in the journal.
+    pub(super) journal_position: AtomicU64,
+    /// Connections with subscriptions that have had the count of their unsubscribe.
+    pub(super) with_spent_subscriptions: Mutex<BTreeSet<u64>>,
+    /// Wakes the VPN's upkeep ahead of its next tick.
+    pub(super) has_chores: Notify,
+}
+
+impl Shared {
+    pub(super) fn new(caches: Caches, memory: Arc<Memory>) -> Arc<Self> {
+        Arc::new(Self {
+            caches,
+            unstored: Unstored::default(),
+            monitor: Monitor::default(),
+            memory,
+            dictionary: Arc::new(Dictionary::standard()),
+            journal_position: AtomicU64::new(0),
+            with_spent_subscriptions: Mutex::default(),
+            has_chores: Notify::new(),
+        })
+    }
+
+    pub fn dictionary_for(&self, subject: &[u8]) -> &Arc<Dictionary> {
+        self.caches.holding(subject).map_or(&self.dictionary, |cache| cache.dictionary(subject))
+    }
+}

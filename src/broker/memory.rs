@@ -15,7 +15,7 @@ use crate::settings::{KIB, MIB};
 const UNIT: u64 = 4 * KIB;
 /// Bytes that may wait for the spill thread, over all queues, before publishers wait for it too.
 const MAX_UNWRITTEN: u64 = 24 * MIB;
-/// What any holder may keep in memory for certain, however much the others have taken.
+/// What any holder may keep in memory however much the others have taken, unless the limit is tiny.
 const ASSURED: u64 = 64 * KIB;
 
 #[derive(Debug, Default)]
@@ -59,7 +59,7 @@ impl Memory {
     /// Whether one who holds `held` bytes that cannot be spilled may take more of them.
     #[inline]
     fn has_room_beyond(&self, held: u64) -> bool {
-        held < ASSURED || self.fixed.load(Relaxed) < self.limit / 4
+        held <= ASSURED.min(self.limit / 256) || self.fixed.load(Relaxed) < self.limit / 4
     }
 
     /// What a queue with this buffer size may keep just now.

@@ -18,7 +18,8 @@ pub struct Feed {
     random: Rng,
     instruments: BTreeMap<String, Instrument>,
     pub truth: BTreeMap<(String, u64), State>,
-    pub published: Vec<String>,
+    /// Subjects and payloads.
+    pub published: Vec<(String, String)>,
 }
 
 impl Feed {
@@ -26,8 +27,12 @@ impl Feed {
         Self { random, instruments: BTreeMap::new(), truth: BTreeMap::new(), published: Vec::new() }
     }
 
+    pub fn subjects() -> impl Iterator<Item = String> {
+        ["quote", "book"].into_iter().flat_map(|kind| (0..6).map(move |n| format!("md.{kind}.{n}")))
+    }
+
     fn any_subject(&mut self) -> String {
-        format!("md.{}.{}", if self.random.bool() { "quote" } else { "book" }, self.random.u8(..6))
+        self.random.choice(Vec::from_iter(Self::subjects())).unwrap()
     }
 
     /// A subject that an operator deletes. Its updates go on, and must reach no picture.
@@ -38,7 +43,7 @@ impl Feed {
     pub fn next_messages(&mut self) -> Vec<(String, String)> {
         let messages: Vec<_> =
             (0..self.random.u8(1..6)).filter_map(|_| self.next_message()).collect();
-        self.published.extend(messages.iter().map(|(_, payload)| payload.clone()));
+        self.published.extend(messages.iter().cloned());
         messages
     }
 

@@ -1,163 +1,112 @@
-//! A subscriber that holds the broker to its promise.
+//! A connection that subscribes to a wildcard or to single symbols, and reads as a NATS writer does.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde_json::Value;
+use fastrand::Rng;
 
-use super::feed::{Feed, State, apply};
+use super::checker::Checker;
+use super::feed::Feed;
 use crate::broker::admin::Admin;
-use crate::broker::options::Event;
-use crate::broker::report::ImageSearch;
-use crate::broker::{Ack, Client, Delivery, DeliveryKind, Hello, Session, Vpn, headers};
-use crate::subject;
+use crate::broker::options::Options;
+use crate::broker::outbox::SessionKey;
+use crate::broker::{Ack, Client, DeliveryKind, Hello, Tag, Vpn};
+use crate::clock::Millis;
 
-struct Held {
-    state: State,
-    seq: u64,
-    /// A loss was told since the last image.
-    maybe_behind: bool,
-}
-
-#[derive(Default)]
-struct View {
-    kind: &'static str,
-    held: BTreeMap<String, Held>,
-    suspect: BTreeSet<String>,
-    told_of_loss: bool,
-    ends_of_images: u32,
-    /// For `live`: the next of the feed's messages that must come.
-    position: usize,
+struct Subscription {
+    checker: Checker,
+    options: Options,
+    /// The payload length of each message that is unacknowledged, and its number if it asks.
+    unacknowledged: Vec<(usize, Option<(SessionKey, u64)>)>,
 }
 
 pub struct Subscriber {
     client: Client,
-    session: Session,
-    pattern: &'static str,
-    view: View,
+    subscriptions: BTreeMap<Tag, Subscription>,
+    tags_used: u32,
 }
 
 impl Subscriber {
-    pub fn join(vpn: &Arc<Vpn>, kind: &'static str, pattern: &'static str, feed: &Feed) -> Self {
-        let (mut client, address) =
-            (Client::inside(vpn, Hello::default()), format!("$SUB.{kind}.{pattern}"));
-        let session = client.open_address(b"1"[..].into(), address.as_bytes()).unwrap();
+    pub fn new(vpn: &Arc<Vpn>) -> Self {
         Self {
-            client,
-            session,
-            pattern,
-            view: View { kind, position: feed.published.len(), ..View::default() },
+            client: Client::inside(vpn, Hello::default()),
+            subscriptions: BTreeMap::new(),
+            tags_used: 0,
         }
     }
 
-    /// Reads only when the outbox says so, as a listener does. Returns whether it did.
-    pub fn read(&mut self, mut most: usize, now: u64, feed: &Feed) -> bool {
-        let Some(session) = self.client.connection().next_ready(now) else { return false };
-        let mut acks = Vec::new();
-        let more = session.pull(now, |delivery| {
-            self.view.take(&delivery, feed);
-            if let Ack::By(number) = delivery.ack {
-                acks.push(number);
+    pub fn subscribe(&mut self, kind: &str, pattern: &str, now: Millis, feed: &Feed) {
+        self.tags_used += 1;
+        let tag = Tag::from_slice(&self.tags_used.to_be_bytes());
+        let text = format!("{kind}.{pattern}");
+        let address = format!("$SUB.{text}");
+        self.client
+            .subscribing(now, |edit| edit.subscribe(tag.clone(), address.as_bytes(), None))
+            .unwrap();
+        let checker = Checker::new(kind, pattern, feed);
+        let options = Options::parse(&text).unwrap().0;
+        self.subscriptions
+            .insert(tag, Subscription { checker, options, unacknowledged: Vec::new() });
+    }
+
+    /// Ends one subscription, whose slot the next one will take while its records still wait.
+    pub fn unsubscribe_any(&mut self, random: &mut Rng, now: Millis) {
+        if let Some(tag) = random.choice(self.subscriptions.keys()).cloned() {
+            self.client.subscribing(now, |edit| edit.unsubscribe(&tag, None));
+            self.subscriptions.remove(&tag);
+        }
+    }
+
+    /// Takes up to `most` deliveries. Returns whether anything happened.
+    pub fn read(&mut self, most: usize, now: Millis, feed: &Feed) -> bool {
+        let mut taken = 0;
+        let more = self.client.connection().outbox.pull_all(now, |delivery| {
+            let subscription = self.subscriptions.get_mut(delivery.tag).expect("it is subscribed");
+            subscription.checker.take(&delivery, feed);
+            if let Some(limits) = subscription.options.ack
+                && !matches!(delivery.kind, DeliveryKind::Event(_))
+            {
+                let asks = if let Ack::By(number) = delivery.ack {
+                    Some((delivery.session, number))
+                } else {
+                    None
+                };
+                let open = &mut subscription.unacknowledged;
+                open.push((delivery.message.payload.len(), asks));
+                let bytes = open.iter().map(|&(len, _)| len as u64).sum::<u64>();
+                assert!(
+                    open.len() <= limits.messages
+                        && (bytes <= limits.payload_bytes || open.len() == 1)
+                );
             }
-            most -= 1;
-            most > 0
+            taken += 1;
+            taken < most
         });
-        if more {
-            session.requeue();
-        }
-        acks.into_iter().rev().for_each(|number| session.acknowledge(number));
-        true
+        more || taken > 0
     }
 
-    pub fn assert_final(&self, admin: &Admin, feed: &Feed, seed: u64) {
-        let (view, context) = (&self.view, format!("seed {seed}, {}", self.session.label()));
-        if view.kind == "live" {
-            return assert_eq!(view.position, feed.published.len(), "{context}");
-        }
-        assert_eq!(view.ends_of_images, 1, "{context}");
-        let search = ImageSearch { pattern: Some(self.pattern.into()), ..ImageSearch::default() };
-        let cached = admin.images(&search).unwrap().images.into_iter().map(|report| {
-            let mut state = State::new();
-            apply(
-                &mut state,
-                &serde_json::from_slice(&admin.image(&report.subject, None).unwrap().1).unwrap(),
-            );
-            (report.subject, report.seq.unwrap(), report.suspect.is_some(), state)
-        });
-        let held = view.held.iter().map(|(subject, held)| {
-            (subject.clone(), held.seq, view.suspect.contains(subject), held.state.clone())
-        });
-        assert_eq!(Vec::from_iter(held), Vec::from_iter(cached), "{context}");
-    }
-}
-
-impl View {
-    fn take(&mut self, delivery: &Delivery<'_>, feed: &Feed) {
-        let message = delivery.message;
-        if let DeliveryKind::Event(event) = delivery.kind {
-            return self.take_event(event.clone());
-        } else if self.kind == "live" {
-            assert_eq!(subject::text(message.payload), feed.published[self.position]);
-            self.position += 1;
-            return;
-        }
-        let subject = subject::text(message.subject).into_owned();
-        match headers::get(message.headers, "Tickwell-Cache") {
-            Some("ok") => _ = self.suspect.remove(&subject),
-            Some(_) => _ = self.suspect.insert(subject.clone()),
-            None => {}
-        }
-        self.take_message(subject, &serde_json::from_slice(message.payload).unwrap(), feed);
-    }
-
-    fn take_event(&mut self, event: Event<'_>) {
-        match event {
-            Event::Start { .. } => assert!(self.held.is_empty()),
-            Event::EndOfImages { .. } => self.ends_of_images += 1,
-            Event::Loss { dropped } => {
-                self.position += dropped as usize;
-                self.told_of_loss = true;
-                self.held.values_mut().for_each(|held| held.maybe_behind = true);
+    /// Acknowledges all that has asked, for the subscriptions whose place `picked` accepts.
+    /// Returns whether there was anything.
+    pub fn acknowledge(&mut self, mut picked: impl FnMut(usize) -> bool) -> bool {
+        let mut has_sent = false;
+        for (_, subscription) in
+            self.subscriptions.values_mut().enumerate().filter(|(n, _)| picked(*n))
+        {
+            let open = &mut subscription.unacknowledged;
+            let covered =
+                open.iter().rposition(|(_, asks)| asks.is_some()).map_or(0, |last| last + 1);
+            for (session, number) in open.drain(..covered).rev().filter_map(|(_, asks)| asks) {
+                self.client.connection().outbox.acknowledge(session, number);
+                has_sent = true;
             }
-            Event::Suspect { subject, .. } => _ = self.suspect.insert(subject.into()),
-            Event::Ok { subject } => _ = self.suspect.remove(&*subject),
-            Event::Mended => assert!(self.told_of_loss),
-            other => panic!("{other:?}"),
         }
+        has_sent
     }
 
-    fn take_message(&mut self, subject: String, message: &Value, feed: &Feed) {
-        let msg_type = message["MdMsgType"].as_str().unwrap();
-        if msg_type == "DELETE" {
-            self.held.remove(&subject);
-            self.suspect.remove(&subject);
-            return;
-        }
-        let (seq, is_suspect) =
-            (message["MdSeqNum"].as_u64().unwrap(), self.suspect.contains(&subject));
-        let is_image = msg_type.ends_with("RECAP") || msg_type.ends_with("INITIAL");
-        if is_image {
-            let new = Held { state: State::new(), seq, maybe_behind: false };
-            let old = self.held.insert(subject.clone(), new);
-            assert!(old.is_none_or(|old| old.seq <= seq), "{}: {subject} went back", self.kind);
-        }
-        let Some(held) = self.held.get_mut(&subject) else {
-            return assert!(
-                self.told_of_loss,
-                "{}: a delta of {subject} before its image",
-                self.kind
-            );
-        };
-        let follows = is_image || seq == held.seq + message["wConflateCount"].as_u64().unwrap_or(1);
-        assert!(
-            follows || is_suspect || held.maybe_behind,
-            "{}: an untold gap in {subject}",
-            self.kind
-        );
-        apply(&mut held.state, message);
-        held.seq = seq;
-        if !is_suspect && !held.maybe_behind {
-            assert_eq!(held.state, feed.truth[&(subject, seq)], "{}: {message}", self.kind);
+    /// Checks each subscription from the one at place `first` on.
+    pub fn assert_final(&mut self, first: usize, admin: &Admin, feed: &Feed) {
+        for subscription in self.subscriptions.values_mut().skip(first) {
+            subscription.checker.assert_final(admin, feed);
         }
     }
 }

@@ -1,0 +1,154 @@
+//! Holds one subscription to the broker's promise.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+
+use super::feed::{Feed, State, apply};
+use crate::broker::admin::Admin;
+use crate::broker::options::Event;
+use crate::broker::report::ImageSearch;
+use crate::broker::{Delivery, DeliveryKind, headers};
+use crate::subject;
+
+struct Held {
+    state: State,
+    seq: u64,
+    /// A loss was told since the last image, and is not mended yet.
+    maybe_behind: bool,
+}
+
+#[derive(Default)]
+pub struct Checker {
+    /// The subscription's options.
+    kind: String,
+    pattern: String,
+    held: BTreeMap<String, Held>,
+    suspect: BTreeSet<String>,
+    has_started: bool,
+    /// A loss has been told, and `mended` has not.
+    is_mending: bool,
+    ends_of_images: u32,
+    /// Without images: how far the feed's messages have been delivered or told as lost.
+    position: usize,
+}
+
+impl Checker {
+    pub fn new(kind: &str, pattern: &str, feed: &Feed) -> Self {
+        let position = feed.published.len();
+        Self { kind: kind.into(), pattern: pattern.into(), position, ..Self::default() }
+    }
+
+    fn is_live(&self) -> bool {
+        self.kind.starts_with("live")
+    }
+
+    /// The payload of the feed's next message on the pattern.
+    fn next_published<'a>(&mut self, feed: &'a Feed) -> Option<&'a str> {
+        let matches = |subject: &str| subject::covers(self.pattern.as_bytes(), subject.as_bytes());
+        let skipped =
+            feed.published[self.position..].iter().position(|(subject, _)| matches(subject))?;
+        self.position += skipped + 1;
+        Some(&feed.published[self.position - 1].1)
+    }
+
+    /// Once nothing more is on its way, the picture must equal the cache.
+    pub fn assert_final(&mut self, admin: &Admin, feed: &Feed) {
+        let context = format!("{}.{}", self.kind, self.pattern);
+        if self.is_live() {
+            return assert_eq!(self.next_published(feed), None, "{context}");
+        }
+        assert_eq!((self.ends_of_images, self.is_mending), (1, false), "{context}");
+        let search = ImageSearch { pattern: Some(self.pattern.clone()), ..ImageSearch::default() };
+        let cached = admin.images(&search).unwrap().images.into_iter().map(|report| {
+            let mut state = State::new();
+            let (_, payload) = admin.image(&report.subject, None).unwrap();
+            apply(&mut state, &serde_json::from_slice(&payload).unwrap());
+            (report.subject, report.seq.unwrap(), report.suspect.is_some(), state)
+        });
+        let held = self.held.iter().map(|(subject, held)| {
+            (subject.clone(), held.seq, self.suspect.contains(subject), held.state.clone())
+        });
+        assert_eq!(Vec::from_iter(held), Vec::from_iter(cached), "{context}");
+    }
+
+    pub fn take(&mut self, delivery: &Delivery<'_>, feed: &Feed) {
+        let message = delivery.message;
+        if let DeliveryKind::Event(event) = delivery.kind {
+            return self.take_event(event, feed);
+        }
+        assert!(self.has_started && subject::covers(self.pattern.as_bytes(), message.subject));
+        if self.is_live() {
+            return assert_eq!(Some(&*subject::text(message.payload)), self.next_published(feed));
+        }
+        let subject = subject::text(message.subject).into_owned();
+        match headers::get(message.headers, "Tickwell-Cache") {
+            Some("ok") => _ = self.suspect.remove(&subject),
+            Some(_) => _ = self.suspect.insert(subject.clone()),
+            None => {}
+        }
+        self.take_message(subject, &serde_json::from_slice(message.payload).unwrap(), feed);
+    }
+
+    fn take_event(&mut self, event: &Event<'_>, feed: &Feed) {
+        let is_start = matches!(event, Event::Start { .. });
+        assert_ne!(std::mem::replace(&mut self.has_started, true), is_start, "{event:?}");
+        match event {
+            Event::Start { .. } => {}
+            Event::EndOfImages { .. } => self.ends_of_images += 1,
+            &Event::Loss { dropped } if self.is_live() => {
+                assert!((0..dropped).all(|_| self.next_published(feed).is_some()));
+            }
+            Event::Loss { .. } => {
+                self.is_mending = true;
+                self.held.values_mut().for_each(|held| held.maybe_behind = true);
+            }
+            Event::Mended => {
+                assert!(std::mem::take(&mut self.is_mending));
+                for (subject, held) in &mut self.held {
+                    held.maybe_behind = false;
+                    let is_right = held.state == feed.truth[&(subject.clone(), held.seq)];
+                    assert!(is_right || self.suspect.contains(subject), "{}: {subject}", self.kind);
+                }
+            }
+            Event::Suspect { subject, .. } => _ = self.suspect.insert(subject.to_string()),
+            Event::Ok { subject } => _ = self.suspect.remove(&**subject),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn take_message(&mut self, subject: String, message: &Value, feed: &Feed) {
+        let msg_type = message["MdMsgType"].as_str().unwrap();
+        if msg_type == "DELETE" {
+            self.held.remove(&subject);
+            self.suspect.remove(&subject);
+            return;
+        }
+        let (seq, is_suspect) =
+            (message["MdSeqNum"].as_u64().unwrap(), self.suspect.contains(&subject));
+        let is_image = msg_type.ends_with("RECAP") || msg_type.ends_with("INITIAL");
+        if is_image {
+            let new = Held { state: State::new(), seq, maybe_behind: false };
+            let old = self.held.insert(subject.clone(), new);
+            assert!(old.is_none_or(|old| old.seq <= seq), "{}: {subject} went back", self.kind);
+        }
+        let Some(held) = self.held.get_mut(&subject) else {
+            return assert!(
+                self.is_mending,
+                "{}: a delta of {subject} before its image",
+                self.kind
+            );
+        };
+        let follows = is_image || seq == held.seq + message["wConflateCount"].as_u64().unwrap_or(1);
+        assert!(
+            follows || is_suspect || held.maybe_behind,
+            "{}: an untold gap in {subject}",
+            self.kind
+        );
+        apply(&mut held.state, message);
+        held.seq = seq;
+        if !is_suspect && !held.maybe_behind {
+            assert_eq!(held.state, feed.truth[&(subject, seq)], "{}: {message}", self.kind);
+        }
+    }
+}

@@ -9,6 +9,7 @@ mod clients;
 mod config;
 mod durable;
 mod flow;
+mod harm;
 mod http;
 mod nats;
 mod support;

@@ -122,6 +122,7 @@ fn parse(line: &[u8], max_payload: usize) -> Result<Option<Record>> {
         return Ok(None);
     }
     ensure!(text.trim_start().starts_with('{'), "{SHAPE}");
+    ensure!(!text.contains("}\r{"), "the lines end in CR alone; save the file with LF or CRLF");
     let line: Line = serde_json::from_str(text.trim_end())
         .map_err(|error| anyhow!("{}; {SHAPE}", error.to_string().replace("line 1 ", "")))?;
     let payload = match (line.fields, line.text, line.base64) {
@@ -175,7 +176,7 @@ mod tests {
     fn a_bad_line_is_named_with_its_cause() {
         let large = format!(r#"{{"subject":"a","fields":{{"x":"{}"}}}}"#, "x".repeat(100));
         let endless = "x".repeat(2 * LINE_SLACK);
-        let cases: [(&[u8], &str); 10] = [
+        let cases: [(&[u8], &str); 11] = [
             (br#"{"subject":"a","fields":{"#, "EOF while parsing an object at column 25"),
             (br#"{"fields":{}}"#, r#"no "subject""#),
             (br#"{"subject":"a"}"#, r#"no "fields""#),
@@ -183,6 +184,7 @@ mod tests {
             (br#"{"subject":"a","base64":"?"}"#, r#""base64" is not"#),
             (br#"{"subject":"a.*","fields":{}}"#, "a subject is words"),
             (br#"{"subject":"a","fields":[]}"#, r#""fields" is not an object"#),
+            (b"{}\r{}", "the lines end in CR alone"),
             (b"\xff\xfe{\0", "not UTF-8 text"),
             (large.as_bytes(), "above the broker's max_payload"),
             (endless.as_bytes(), "longer than the broker's max_payload"),

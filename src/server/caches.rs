@@ -7,8 +7,10 @@ use anyhow::Context;
 
 use super::Plugins;
 use crate::cache::{self, Cache, Caches, Dictionaries, Pools};
-use crate::market::dictionary::Dictionary;
+use crate::market::dictionary::{Dictionary, File};
 use crate::settings;
+
+const MAX_DOUBTS_LOGGED: usize = 10;
 
 pub fn build(vpn: &settings::Vpn, plugins: &Plugins, pools: &Arc<Pools>) -> anyhow::Result<Caches> {
     let cache = |(name, settings): (&String, &settings::Cache)| {
@@ -37,8 +39,17 @@ fn dictionaries(settings: &settings::Cache) -> anyhow::Result<Dictionaries> {
 }
 
 fn read(path: &Path) -> anyhow::Result<Arc<Dictionary>> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?;
-    let dictionary = Dictionary::parse(&text).with_context(|| format!("{path:?}"))?;
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {path:?}"))?;
+    anyhow::ensure!(!bytes.contains(&0), "{path:?} is not UTF-8 text");
+    // A byte of an older encoding in a comment must not matter.
+    let file = File::read(&String::from_utf8_lossy(&bytes)).with_context(|| format!("{path:?}"))?;
+    for (line, doubt) in file.doubts.iter().take(MAX_DOUBTS_LOGGED) {
+        tracing::warn!("Mama Logs: {path:?}, line {line}: {doubt}");
+    }
+    if let Some(more @ 1..) = file.doubts.len().checked_sub(MAX_DOUBTS_LOGGED) {
+        tracing::warn!("Mama Logs: {path:?} has {more} more such lines");
+    }
+    let dictionary = Dictionary::declaring(file.declared).with_context(|| format!("{path:?}"))?;
     tracing::info!("Mama Logs: read {} fields from {path:?}", dictionary.declared().len());
     Ok(Arc::new(dictionary))
 }

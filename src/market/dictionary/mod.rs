@@ -5,11 +5,13 @@
 //! is spelt out in its packed field. A cache has the dictionary *learn* spellings that it stores,
 //! which gives them keys. That saves memory and time, and changes no result.
 
+mod file;
 mod spellings;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub use self::file::{Declared, DictionaryError, File};
 use self::spellings::{CAPACITY, Spellings};
 use super::field::{Field, Fields, Key, Type, label_head, put_label, put_with};
 use super::json::MemberName;
@@ -21,24 +23,6 @@ pub const MAX_NAME_LEN: usize = 255;
 pub const MAX_DECLARED: usize = CAPACITY;
 /// OpenMAMA's fids and types for the reserved, quote, trade and book fields.
 const STANDARD: &str = include_str!("../standard.dict");
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum DictionaryError {
-    #[error("line {line}: expected fid|name|type, with a fid up to 65535 and a type number")]
-    BadLine { line: usize },
-    #[error("no line has the form fid|name|type")]
-    Empty,
-    #[error(transparent)]
-    Limit(#[from] DecodeError),
-}
-
-/// One line of a dictionary file.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Declared {
-    pub fid: u16,
-    pub name: String,
-    pub kind: Type,
-}
 
 pub struct Dictionary {
     serial: u64,
@@ -55,20 +39,18 @@ impl Dictionary {
         Self::declaring(Vec::new()).expect("the standard fields are within the limits")
     }
 
-    /// Reads a dictionary file. Standard fields fill in where it uses neither their fid nor name.
+    #[cfg(any(test, fuzzing))]
     pub fn parse(text: &str) -> Result<Self, DictionaryError> {
-        let declared = parse_lines(text)?;
-        if declared.is_empty() {
-            return Err(DictionaryError::Empty);
-        }
-        Self::declaring(declared)
+        Self::declaring(File::read(text)?.declared)
     }
 
-    fn declaring(from_file: Vec<Declared>) -> Result<Self, DictionaryError> {
+    /// Standard fields fill in where a file uses neither their fid nor their name.
+    pub fn declaring(from_file: Vec<Declared>) -> Result<Self, DictionaryError> {
         let numbered = known::names().skip(known::NUMBERED_LEVELS.start.into()).zip(701..);
         let numbered = numbered.map(|(name, fid)| Declared { fid, name, kind: Type::MSG });
         // A repeated fid replaces the earlier one, so the file is read backwards.
-        let candidates = from_file.into_iter().rev().chain(parse_lines(STANDARD)?).chain(numbered);
+        let candidates =
+            from_file.into_iter().rev().chain(File::read(STANDARD)?.declared).chain(numbered);
         let (mut by_fid, mut by_name) = (HashMap::new(), HashMap::new());
         for field in candidates {
             if !by_fid.contains_key(&field.fid) && !by_name.contains_key(&field.name) {
@@ -104,11 +86,6 @@ impl Dictionary {
             }
         }
         Ok(Self { declared, ..dictionary })
-    }
-
-    /// A dictionary that takes every key as declared.
-    pub fn blind() -> Self {
-        Self { fids_and_types: vec![None; CAPACITY], ..Self::standard() }
     }
 
     /// Tells this dictionary from every other in the process. Never zero.
@@ -287,23 +264,6 @@ impl Dictionary {
 /// Whether spellings are learnt from inside a field. A book keeps none of its levels' own.
 fn is_searched(field: &Field<'_>) -> bool {
     field.kind.holds_fields() && !known::BOOK_CONTENT.contains(&field.key.id)
-}
-
-/// Lines with fewer than two bars are skipped, as OpenMAMA skips them.
-fn parse_lines(text: &str) -> Result<Vec<Declared>, DictionaryError> {
-    let mut declared = Vec::new();
-    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
-    for (line, number) in lines.zip(1..) {
-        let mut parts = line.split('|').map(str::trim);
-        let (Some(fid), Some(name), Some(kind)) = (parts.next(), parts.next(), parts.next()) else {
-            continue;
-        };
-        let (Ok(fid), Ok(kind), false) = (fid.parse(), kind.parse(), name.is_empty()) else {
-            return Err(DictionaryError::BadLine { line: number });
-        };
-        declared.push(Declared { fid, name: name.to_owned(), kind: Type(kind) });
-    }
-    Ok(declared)
 }
 
 #[cfg(any(test, fuzzing))]

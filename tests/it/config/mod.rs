@@ -55,6 +55,20 @@ fn a_pattern_that_looks_like_a_mistake_is_warned_of_and_the_broker_starts() {
 }
 
 #[test]
+fn a_dictionary_with_comments_loads_and_a_doubtful_line_is_named() {
+    let dir = tempfile::tempdir().unwrap();
+    let lines = b"# fid|name|type, Z\xfcrich\n#9002|Old|8\n9001|Desk|8 # ours\nOld|9002|8\n";
+    std::fs::write(dir.path().join("fields"), lines).unwrap();
+    let broker = Broker::start_in(dir, "cache.md.dictionary = 'fields'", |_| {});
+    broker.wait_for_log("line 4: passed over");
+    let mut client = broker.client();
+    client.publish("md.A", r#"{"MdMsgType":"INITIAL","Desk":"ours","Old":"unlisted"}"#);
+    let omnm = client.request("$GET.md.A", r#"{"format":"omnm"}"#).payload;
+    let has_fid = |fid: u16| omnm.windows(2).any(|bytes| bytes == fid.to_le_bytes());
+    assert_eq!([9001, 9002].map(has_fid), [true, false]);
+}
+
+#[test]
 fn the_manual_names_every_key_and_the_sample_shows_the_defaults() {
     let manual = std::fs::read_to_string(repository("docs/configuration.md")).unwrap();
     let defaults = run(&["config"]).success();

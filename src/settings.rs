@@ -225,10 +225,16 @@ pub struct Cache {
     pub check_sequence: bool,
     /// Zero is off.
     pub stale_after: Duration,
+    /// How long a feed may send nothing and answer no PING before it is missed. Zero is off.
+    pub publisher_timeout: Duration,
     /// The places to which a book's prices are rounded.
     pub price_decimals: u8,
     /// How long a book may be crossed before it is suspect. Zero is off.
     pub crossed_after: Duration,
+    /// `arbitrate = "sequence"`.
+    pub arbitrate: bool,
+    /// How long a message that skips numbers waits for another line to supply them.
+    pub arbitrate_wait: Duration,
     pub stop_on_lost_message: bool,
     pub max_subjects: u64,
     /// Bytes of images, books and their index.
@@ -250,8 +256,11 @@ impl Default for Cache {
             merge_sec_status: true,
             check_sequence: true,
             stale_after: Duration::ZERO,
+            publisher_timeout: Duration::from_secs(10),
             price_decimals: 8,
             crossed_after: Duration::ZERO,
+            arbitrate: false,
+            arbitrate_wait: Duration::from_millis(50),
             stop_on_lost_message: true,
             max_subjects: 2_000_000,
             max_memory: 2 * GIB,

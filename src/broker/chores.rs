@@ -23,6 +23,7 @@ pub const ROUTES_AT_ONCE: usize = 256;
 pub struct Departure {
     /// Whose images they are, as they remember it. `None` is anyone's.
     pub publisher: Option<u64>,
+    /// With none, no image is marked, but the publisher stops counting as a line of any subject.
     pub patterns: Vec<Box<[u8]>>,
     pub reason: Reason,
     /// Only images of the cache with this number.
@@ -33,9 +34,15 @@ pub struct Departure {
 
 impl Departure {
     fn concerns(&self, cache: usize, image: &Image) -> bool {
+        !self.patterns.is_empty() && self.ends_line(cache, image.subject(), image.updated)
+    }
+
+    /// Whether the publisher no longer feeds a subject on which it was last heard at `heard`.
+    fn ends_line(&self, cache: usize, subject: &[u8], heard: Millis) -> bool {
+        let covers = |pattern: &[u8]| subject::covers(pattern, subject);
         self.cache.is_none_or(|only| only == cache)
-            && self.last_heard.is_none_or(|heard| image.updated <= heard)
-            && self.patterns.iter().any(|pattern| subject::covers(pattern, image.subject()))
+            && self.last_heard.is_none_or(|last| heard <= last)
+            && (self.patterns.is_empty() || self.patterns.iter().any(|pattern| covers(pattern)))
     }
 }
 
@@ -95,6 +102,14 @@ impl Chores {
                 return false;
             }
             let next = step_through(routing, from, now, &mut work, |router, at| {
+                if at.locked.cache.settings.arbitrate {
+                    let Some(image) = at.locked.image(at.slot) else { return };
+                    let subject = image.subject().to_vec();
+                    at.locked.lose_lines(at.slot, |publisher, heard| {
+                        let mut its = departures.get(&Some(publisher)).into_iter().flatten();
+                        its.any(|gone| gone.ends_line(at.cache_number, &subject, heard))
+                    });
+                }
                 let Some(image) = at.locked.image(at.slot) else { return };
                 let theirs = [Some(image.publisher), None].map(|whose| departures.get(&whose));
                 let mut theirs = theirs.into_iter().flatten().flatten();

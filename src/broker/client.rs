@@ -140,6 +140,24 @@ impl Client {
         self.aftermath.has_fed && !self.habits.feeds.is_empty() && !self.connection.hello.is_bus
     }
 
+    /// The shortest `publisher_timeout` of any cache that is longer than `waited`, if this is a feed.
+    pub fn publisher_timeout_above(&self, waited: Duration) -> Option<Duration> {
+        let caches = self.vpn.caches().all.iter().filter(|_| self.is_feed());
+        caches.map(|cache| cache.settings.publisher_timeout).filter(|&it| it > waited).min()
+    }
+
+    /// Marks its images in the caches whose `publisher_timeout` is `timeout`.
+    pub fn fell_silent(&self, timeout: Duration) {
+        let now = clock::now();
+        for (number, cache) in self.vpn.caches().all.iter().enumerate() {
+            if cache.settings.publisher_timeout == timeout {
+                let all = self.departure(Reason::PublisherSilent);
+                let departure = Departure { cache: Some(number), last_heard: Some(now), ..all };
+                self.vpn.publisher_departed(departure, now);
+            }
+        }
+    }
+
     fn departure(&self, reason: Reason) -> Departure {
         let patterns = self.habits.feeds.clone();
         Departure { publisher: Some(self.id()), patterns, reason, cache: None, last_heard: None }
@@ -160,6 +178,11 @@ impl Drop for Client {
         }
         if self.is_feed() {
             vpn.publisher_departed(self.departure(Reason::PublisherGone), clock::now());
+        }
+        if self.aftermath.has_fed && vpn.caches().all.iter().any(|cache| cache.settings.arbitrate) {
+            let as_line =
+                Departure { patterns: Vec::new(), ..self.departure(Reason::PublisherGone) };
+            vpn.publisher_departed(as_line, clock::now());
         }
     }
 }

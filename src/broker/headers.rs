@@ -49,6 +49,7 @@ pub fn describe(block: &mut Vec<u8>, image: &Image) {
 /// What the headers of a published message ask of the broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Instructions {
+    /// Anything but 1 and 2 is unknown.
     pub payload_version: u8,
     pub persistent: bool,
 }
@@ -68,7 +69,7 @@ impl Instructions {
         for (name, value) in lines(block) {
             let prefix = name.get(..RESERVED_PREFIX.len());
             if name.eq_ignore_ascii_case("Payload-Version") {
-                found.payload_version = if value == "1" { 1 } else { 2 };
+                found.payload_version = value.parse().unwrap_or(u8::MAX);
             } else if name.eq_ignore_ascii_case("Delivery-Mode") {
                 found.persistent = value.eq_ignore_ascii_case("persistent");
             } else if !trusted && prefix.is_some_and(|p| p.eq_ignore_ascii_case(RESERVED_PREFIX)) {

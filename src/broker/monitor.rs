@@ -37,6 +37,7 @@ counters! {
     PublisherWaitMillis "publisher_wait_milliseconds" "Time that publishers waited for slow sessions.",
     Unreadable "messages_unreadable" "Messages on cached subjects that could not be read.",
     Discarded "messages_discarded" "Messages on cached subjects that the cache did not apply.",
+    Duplicates "messages_duplicate" "Repeats, and copies from a second line, that the cache did not apply.",
     TurnedSuspect "subjects_turned_suspect" "Times that a subject turned suspect.",
     CacheHits "cache_hits" "Requests for one image that got it.",
     CacheMisses "cache_misses" "Requests for one image that got no data.",

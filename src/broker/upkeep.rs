@@ -23,11 +23,13 @@ pub struct Upkeep {
     /// How far the caches have been looked through for ages and unanswered recap requests.
     position: Position,
     steps_left: usize,
+    /// Subjects that hold messages for a second line, whose wait may be over.
+    waiting: Vec<Box<[u8]>>,
 }
 
 impl Upkeep {
     pub fn new(vpn: Arc<Vpn>) -> Self {
-        Self { vpn, position: Position::default(), steps_left: 0 }
+        Self { vpn, position: Position::default(), steps_left: 0, waiting: Vec::new() }
     }
 
     /// Runs until it is dropped.
@@ -52,12 +54,32 @@ impl Upkeep {
     pub fn tick(&mut self, now: Millis) {
         self.vpn.routing.recaps.expire(now);
         self.steps_left = STEPS_PER_TICK;
+        if self.waiting.is_empty() {
+            let caches = self.vpn.caches().all.iter();
+            self.waiting = caches.flat_map(|cache| cache.waiting_subjects(now)).collect();
+        }
         self.vpn.publish_events(now);
     }
 
     /// Does a turn's worth of what is due. Returns whether there is more.
     pub fn do_some(&mut self, now: Millis) -> bool {
-        self.vpn.chores.do_some(&self.vpn.routing, now) | remove_spent(&self.vpn) | self.sweep(now)
+        self.release_some(now)
+            | self.vpn.chores.do_some(&self.vpn.routing, now)
+            | remove_spent(&self.vpn)
+            | self.sweep(now)
+    }
+
+    fn release_some(&mut self, now: Millis) -> bool {
+        if !self.waiting.is_empty() {
+            self.vpn.maintain(now, |router| {
+                while let Some(subject) =
+                    self.waiting.pop_if(|_| !router.fanout.touched.work.is_enough())
+                {
+                    router.release_overdue(&subject);
+                }
+            });
+        }
+        !self.waiting.is_empty()
     }
 
     fn sweep(&mut self, now: Millis) -> bool {
@@ -67,7 +89,9 @@ impl Upkeep {
         let routing = &self.vpn.routing;
         let is_heard = routing.routes.read().has_recap_listeners();
         let has_work = |cache: &Cache| {
-            let ages = !(cache.settings.stale_after.is_zero() && cache.settings.lifetime.is_zero());
+            let settings = &cache.settings;
+            let ages = [settings.stale_after, settings.lifetime, settings.crossed_after]
+                != [Duration::ZERO; 3];
             (ages && cache.subjects() > 0) || (is_heard && cache.suspects() > 0)
         };
         if !self.vpn.caches().all.iter().any(has_work) {

@@ -211,7 +211,7 @@ impl Work<'_> {
         let (Some(last @ 1..), Some(seq @ 1..)) = (old.seq(), header.seq) else { return false };
         is_recap
             && sequence::distance(last, seq) < 0
-            && header.sender == old.sender
+            && (header.sender == old.sender || self.cache.settings.arbitrate)
             && self.cache.settings.check_sequence
             && !old.marks.allow_renumbering()
     }
@@ -310,7 +310,9 @@ impl Work<'_> {
 
     #[inline(always)]
     fn check_order(&self, image: &mut Image, header: &Header) -> Order {
-        if header.sender != image.sender && header.sender != 0 && image.sender != 0 {
+        let changes_sender =
+            header.sender != image.sender && header.sender != 0 && image.sender != 0;
+        if changes_sender && !self.cache.settings.arbitrate {
             image.suspect(Reason::SenderChanged);
         }
         match Order::of(header, image.seq()) {

@@ -8,6 +8,7 @@ mod apply;
 mod content;
 mod hints;
 mod image;
+mod lines;
 mod marks;
 mod outcome;
 mod plugin;
@@ -29,6 +30,7 @@ use slab::Slab;
 
 pub use apply::Source;
 pub use image::{Image, Serving, convert};
+pub use lines::{Arrival, Envelope, Ticket};
 pub use marks::Reason;
 pub use outcome::{Effect, Outcome, Problem};
 pub use plugin::{Decision, Decoded, Message, Plugin, built_in};
@@ -39,6 +41,7 @@ pub use saved::fuzz;
 pub use set::{Caches, Finder, Position, Step};
 
 use self::hints::{Hint, Hints};
+use self::lines::Lines;
 use crate::market::dictionary::Dictionary;
 use crate::{settings, short, subject};
 
@@ -88,6 +91,8 @@ struct Shard {
     /// An image keeps its slot for life, so a slot number can mark how far a reader has come.
     images: Slab<Image>,
     changes: u64,
+    /// Empty unless the cache arbitrates.
+    lines: Lines,
 }
 
 impl Cache {
@@ -276,7 +281,7 @@ impl Locked<'_> {
             .fetch_update(Relaxed, Relaxed, one_more)
             .or(Err(Problem::MaxSubjects))?;
         cache.account(Tally::default(), Tally::of(&image));
-        let Shard { index, images, changes } = &mut *self.shard;
+        let Shard { index, images, changes, .. } = &mut *self.shard;
         *changes += 1;
         let slot = images.insert(image);
         cache.hints.note_added(self.number, slot, &images[slot], others + 1);
@@ -288,6 +293,7 @@ impl Locked<'_> {
     pub fn remove(&mut self, slot: usize) {
         self.shard.changes += 1;
         let image = self.shard.images.remove(slot);
+        self.shard.lines.note_removed(image.subject());
         let hash = self.cache.hash(image.subject());
         if let Ok(entry) = self.shard.index.find_entry(hash, |&other| other as usize == slot) {
             entry.remove();

@@ -96,10 +96,26 @@ pub struct Outcome {
     pub problem: Option<Problem>,
     /// The message's number did not move the sequence on.
     pub repeats: bool,
+    /// It was withheld because another line had supplied it.
+    pub is_copy: bool,
+    /// It waited for another line, so those who keep no picture have had it already.
+    pub was_held: bool,
+    /// Its subject holds messages, whose turn may have come.
+    pub has_held: bool,
 }
 
 impl Outcome {
     pub fn new(effect: Effect, slot: Option<usize>, suspect_before: Option<Reason>) -> Self {
-        Self { effect, slot, suspect_before, suspect_after: None, problem: None, repeats: false }
+        Self {
+            effect,
+            slot,
+            suspect_before,
+            suspect_after: None,
+            problem: None,
+            repeats: false,
+            is_copy: false,
+            was_held: false,
+            has_held: false,
+        }
     }
 }

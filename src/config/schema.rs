@@ -195,10 +195,11 @@ fn cache(table: &Section) -> Cache {
     const DISCARD_OR_CACHE: Choice<bool> = Choice(&[("discard", false), ("cache", true)]);
     const REPLACE_OR_MERGE: Choice<bool> = Choice(&[("replace", false), ("merge", true)]);
     const DISCARD_OR_MERGE: Choice<bool> = Choice(&[("discard", false), ("merge", true)]);
+    const OFF_OR_SEQUENCE: Choice<bool> = Choice(&[("off", false), ("sequence", true)]);
     let default = Cache::default();
     let by_source = table.table("source_dictionaries");
     let with_file = |source: String| Some((source.clone(), by_source.optional(&source, &file())?));
-    Cache {
+    let cache = Cache {
         subjects: table.or("subjects", List(pattern()), default.subjects),
         distributed_cache: table.or("distributed_cache", values::name(), default.distributed_cache),
         plugin: table.or("plugin", values::text(), default.plugin),
@@ -217,9 +218,12 @@ fn cache(table: &Section) -> Cache {
         merge_sec_status: table.or("sec_status", DISCARD_OR_MERGE, default.merge_sec_status),
         check_sequence: table.or("check_sequence", switch(), default.check_sequence),
         stale_after: table.or("stale_after", ANY_TIME, default.stale_after),
+        publisher_timeout: table.or("publisher_timeout", ANY_TIME, default.publisher_timeout),
         price_decimals: table.or("price_decimals", count(0..=18), default.price_decimals.into())
             as u8,
-        crossed_after: Duration::ZERO,
+        crossed_after: table.or("crossed_after", ANY_TIME, default.crossed_after),
+        arbitrate: table.or("arbitrate", OFF_OR_SEQUENCE, default.arbitrate),
+        arbitrate_wait: table.or("arbitrate_wait", ANY_TIME, default.arbitrate_wait),
         stop_on_lost_message: table.or(
             "stop_on_lost_message",
             switch(),
@@ -228,7 +232,13 @@ fn cache(table: &Section) -> Cache {
         max_subjects: table.or("max_subjects", count(ANY_COUNT), default.max_subjects),
         max_memory: table.or("max_memory", size(ANY_SIZE), default.max_memory),
         lifetime: table.or("lifetime", ANY_TIME, default.lifetime),
+    };
+    if cache.arbitrate && (!cache.check_sequence || cache.plugin == "raw") {
+        let problem =
+            "it goes by MdSeqNum, which check_sequence = false and the raw plug-in ignore";
+        table.refuse("arbitrate", problem);
     }
+    cache
 }
 
 fn refuse_overlaps(tables: &Section, caches: &BTreeMap<String, Cache>) {

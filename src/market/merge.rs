@@ -58,12 +58,6 @@ pub fn merge_into(
     *image = merged;
 }
 
-/// [`merge_into`] for a caller that does not know the dictionary.
-pub fn merge_owned(image: &mut Vec<u8>, delta: Fields<'_>, recursive: bool) {
-    static STANDARD: std::sync::LazyLock<Dictionary> = std::sync::LazyLock::new(Dictionary::blind);
-    merge_into(image, delta, recursive, &STANDARD);
-}
-
 /// The number of fields, and whether an id is among them twice.
 pub fn count(fields: Fields<'_>) -> (usize, bool) {
     PLACES.with_borrow_mut(|seen| {

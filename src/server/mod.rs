@@ -188,7 +188,7 @@ impl Server {
         check()?;
         let node = self.node.clone();
         let closed = spawn_blocking(move || {
-            let saved = node.save();
+            let saved = node.save(SavedImages::save_and_seal);
             for vpn in node.broker.vpns() {
                 vpn.close();
                 vpn.publish_events(clock::now());
@@ -253,8 +253,8 @@ impl Node {
     }
 
     /// Tries every VPN, and returns the first failure.
-    fn save(&self) -> anyhow::Result<()> {
-        let results: Vec<_> = self.saved.iter().map(SavedImages::save).collect();
+    fn save(&self, how: fn(&SavedImages) -> anyhow::Result<()>) -> anyhow::Result<()> {
+        let results: Vec<_> = self.saved.iter().map(how).collect();
         results.into_iter().collect()
     }
 
@@ -262,7 +262,7 @@ impl Node {
         loop {
             tokio::time::sleep(interval).await;
             let node = self.clone();
-            match spawn_blocking(move || node.save()).await {
+            match spawn_blocking(move || node.save(SavedImages::save)).await {
                 Ok(Err(error)) => {
                     let detail = || serde_json::json!({"error": format!("{error:#}")});
                     self.broker.monitor().raise("disk", detail);

@@ -1,8 +1,11 @@
 //! Keeping a VPN's images across restarts.
+//!
+//! A file that was written while messages still came may lack some, and no later number shows that
+//! if they had none. So a clean shutdown leaves a seal beside the file, and a start removes it.
 
 use std::fs::File;
-use std::io;
-use std::path::PathBuf;
+use std::io::{self, BufRead, BufReader};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -16,6 +19,21 @@ use crate::store::images::{Block, ReadError, Reader, Writer};
 /// Also bounds how long a save holds one shard's lock.
 const BLOCK_BYTES: usize = 64 << 10;
 
+/// What a seal says of the images' file at `path`. It is no seal for any other content.
+fn seal_of(path: &Path) -> io::Result<String> {
+    let mut file = BufReader::with_capacity(BLOCK_BYTES, File::open(path)?);
+    let mut sum = crc32fast::Hasher::new();
+    loop {
+        let bytes = file.fill_buf()?;
+        if bytes.is_empty() {
+            return Ok(format!("TWCLEAN 1 {:08x}\n", sum.finalize()));
+        }
+        sum.update(bytes);
+        let len = bytes.len();
+        file.consume(len);
+    }
+}
+
 pub struct SavedImages {
     vpn: Arc<Vpn>,
     path: PathBuf,
@@ -28,7 +46,10 @@ impl SavedImages {
     pub fn load(vpn: Arc<Vpn>, path: PathBuf) -> anyhow::Result<Self> {
         let mut saved = Self { vpn, path, saved_at: Mutex::new(0) };
         let path = &saved.path;
-        match saved.read() {
+        let is_sealed = saved.break_seal().with_context(|| format!("cannot load {path:?}"))?;
+        match saved.read(if is_sealed { Reason::Restart } else { Reason::Crash }) {
+            // The file does not yet say that its images came through a crash.
+            Ok(0) if !is_sealed => {}
             Ok(0) => *saved.saved_at.get_mut() = saved.changes(),
             Ok(left_out) => {
                 let kept = saved.set_aside("unloaded")?;
@@ -48,6 +69,22 @@ impl SavedImages {
         Ok(saved)
     }
 
+    fn seal_path(&self) -> PathBuf {
+        self.path.with_added_extension("clean")
+    }
+
+    /// Returns whether the file is the one that a clean shutdown wrote.
+    fn break_seal(&self) -> io::Result<bool> {
+        let seal = match std::fs::read(self.seal_path()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+            seal => seal?,
+        };
+        std::fs::remove_file(self.seal_path())?;
+        let path = std::path::absolute(&self.path)?;
+        path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())?;
+        Ok(seal_of(&path).is_ok_and(|expected| expected.as_bytes() == seal))
+    }
+
     fn set_aside(&self, why: &str) -> anyhow::Result<PathBuf> {
         let kept = self.path.with_added_extension(format!("{why}-{}", clock::now()));
         std::fs::rename(&self.path, &kept)
@@ -56,7 +93,7 @@ impl SavedImages {
     }
 
     /// Returns how many images were left out.
-    fn read(&self) -> Result<u64, ReadError> {
+    fn read(&self, mark: Reason) -> Result<u64, ReadError> {
         let (mut reader, mut left_out) = (Reader::new(File::open(&self.path)?)?, 0);
         while let Some(block) = reader.next_block()? {
             match block {
@@ -67,7 +104,7 @@ impl SavedImages {
                 Block::Records(records) => {
                     let images = SavedImage::read_all(&records).or(Err(ReadError::NotImages))?;
                     // A subject that was deleted and made again during a save may be there twice.
-                    let how = Import { mark: Some(Reason::Restart), replace: true };
+                    let how = Import { mark: Some(mark), replace: true };
                     left_out += self.vpn.maintain(clock::now(), |batch| {
                         images.iter().filter(|image| batch.import(image, how) != Ok(true)).count()
                             as u64
@@ -90,6 +127,17 @@ impl SavedImages {
             *saved_at = changes;
         }
         Ok(())
+    }
+
+    /// Saves the images for the last time. No message may come any more.
+    pub fn save_and_seal(&self) -> anyhow::Result<()> {
+        self.save()?;
+        if !self.path.exists() {
+            return Ok(());
+        }
+        let path = self.seal_path();
+        let sealed = seal_of(&self.path).and_then(|seal| std::fs::write(&path, seal));
+        sealed.with_context(|| format!("cannot write {path:?}"))
     }
 
     fn write(&self) -> io::Result<()> {

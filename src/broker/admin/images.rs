@@ -127,7 +127,7 @@ impl Admin {
             return Err(Refusal::NotPermitted);
         }
         let (how, mut result) =
-            (Import { mark: Some(Reason::Restart), replace: false }, Restored::default());
+            (Import { mark: Some(Reason::Crash), replace: false }, Restored::default());
         for image in &images {
             let taken = self.vpn.maintain(clock::now(), |router| router.import(image, how))?;
             *if taken { &mut result.restored } else { &mut result.skipped } += 1;

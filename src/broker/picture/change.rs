@@ -87,7 +87,8 @@ impl Change<'_> {
     #[inline]
     pub fn telling(&self, images: Option<Images>) -> Telling {
         let (Some(Cached { outcome, .. }), Some(images)) = (self.cached, images) else {
-            let form = self.message.map(|_| Form::Message);
+            let was_held = self.cached.is_some_and(|cached| cached.outcome.was_held);
+            let form = self.message.filter(|_| !was_held).map(|_| Form::Message);
             return Telling { turns_suspect: None, form, recovers: false };
         };
         let form = match outcome.effect {

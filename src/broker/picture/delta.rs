@@ -7,7 +7,7 @@ use crate::market::Encoding;
 use crate::market::dictionary::Dictionary;
 use crate::market::field::Fields;
 use crate::market::header::Stamp;
-use crate::market::merge::merge_owned;
+use crate::market::merge::merge_into;
 
 /// Bytes in one merged delta, which grows only if the field names keep changing.
 const MAX_DELTA_LEN: usize = 1 << 20;
@@ -47,7 +47,8 @@ impl Delta {
     }
 
     pub fn merge(&mut self, update: &Update<'_>) {
-        merge_owned(&mut self.fields, update.decoded.fields.clone(), update.merge_submessages);
+        let delta = update.decoded.fields.clone();
+        merge_into(&mut self.fields, delta, update.merge_submessages, &self.dictionary);
         self.note(update);
     }
 

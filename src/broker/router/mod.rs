@@ -2,6 +2,7 @@
 
 mod channel;
 mod fanout;
+mod lines;
 mod recaps;
 mod reply;
 mod routes;
@@ -21,6 +22,7 @@ pub use self::routes::Routes;
 pub use self::subscription::{Subscription, Way};
 
 use self::fanout::Fanout;
+use self::lines::Line;
 use super::headers::Instructions;
 use super::monitor::Counter;
 use super::outbox::Touched;
@@ -95,6 +97,7 @@ pub struct Router<'a> {
     deciding_len: usize,
     /// Whom images remember as their publisher.
     source: u64,
+    pub(super) line: Line,
     /// Subjects whose publishers are to be asked for a recap, and why.
     to_ask: Vec<(Box<[u8]>, &'static str)>,
     /// Some message has been shown to a cache.
@@ -118,6 +121,7 @@ impl Routing {
         let mut router = Router {
             routing: self,
             source: touched.publisher.connection,
+            line: Line::of(touched.publisher.connection),
             fanout: Fanout::new(routes, touched, run, self.run_size),
             scratch,
             finder: self.shared.caches.finder(),
@@ -154,6 +158,7 @@ impl<'a> Router<'a> {
     /// Has images remember `publisher` for the messages that follow, in place of the connection.
     pub fn publish_as(&mut self, publisher: u64) {
         self.source = publisher;
+        self.line.connection = publisher;
     }
 
     /// Says which subject is likely to be published next, so that its image is found sooner.
@@ -201,6 +206,9 @@ impl<'a> Router<'a> {
         let mut accepted = true;
         if self.cache.is_some() || self.fanout.audience.takes_changes() {
             accepted = self.ingest(&message, instructions);
+            if self.line.has_held {
+                self.release(message.subject);
+            }
         }
         accepted & self.fanout.add_to_run(message, instructions.persistent)
     }
@@ -256,7 +264,13 @@ impl<'a> Router<'a> {
             );
         }
         let source = Source { publisher: self.source, now };
-        let mut outcome = locked.apply(slot, &read, decision, source, &mut scratch.spare);
+        let mut outcome = if cache.settings.arbitrate {
+            let arrival = self.line.arrival(message);
+            locked.arbitrate(slot, (&read, decision), source, arrival, &mut scratch.spare)
+        } else {
+            locked.apply(slot, &read, decision, source, &mut scratch.spare)
+        };
+        self.line.has_held = outcome.has_held;
         let is_routine = outcome.effect == Effect::Merged && outcome.problem.is_none();
         if !is_routine || outcome.suspect_before != outcome.suspect_after {
             fanout.touched.work.add_rendered(message.payload.len());
@@ -296,6 +310,9 @@ impl<'a> Router<'a> {
     pub fn mark_if_from(&mut self, subject: &[u8], publisher: u64, reason: Reason) {
         let Some(cache_number) = self.finder.find(subject) else { return };
         let (mut locked, slot) = self.routing.shared.caches.all[cache_number].lock(subject);
+        if let Some(slot) = slot {
+            locked.lose_lines(slot, |other, _| other == publisher);
+        }
         let is_theirs =
             |&slot: &usize| locked.image(slot).is_some_and(|i| i.publisher == publisher);
         if let Some(slot) = slot.filter(is_theirs) {
@@ -308,7 +325,7 @@ impl<'a> Router<'a> {
         self.tell(image, Effect::Removed, None);
     }
 
-    /// Applies `lifetime` and `stale_after`.
+    /// Applies `lifetime`, `crossed_after` and `stale_after`.
     pub(super) fn age(&mut self, at: LockedImage<'_, '_>) {
         let Some(image) = at.locked.image(at.slot) else { return };
         let settings = &at.locked.cache.settings;
@@ -317,6 +334,8 @@ impl<'a> Router<'a> {
             |limit: std::time::Duration| !limit.is_zero() && age >= crate::clock::millis(limit);
         if is_past(settings.lifetime) {
             self.remove(at);
+        } else if image.is_crossed_too_long(settings, self.now()) {
+            self.mark(at, Reason::Crossed);
         } else if image.suspicion().is_none() && is_past(settings.stale_after) {
             self.mark(at, Reason::Silence);
         }
@@ -472,6 +491,9 @@ fn follow_up(
 ) {
     let monitor = &routing.shared.monitor;
     let name = subject::text(subject);
+    if outcome.is_copy || outcome.problem == Some(Problem::Duplicate) {
+        monitor.add(Counter::Duplicates, 1);
+    }
     if let Some(problem) = outcome.problem {
         if matches!(outcome.effect, Effect::Withheld | Effect::Passed) {
             monitor.add(Counter::Discarded, 1);

@@ -1,4 +1,5 @@
 mod faults;
+mod lines;
 mod names;
 
 use std::cell::Cell;

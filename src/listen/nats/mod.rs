@@ -4,6 +4,7 @@ mod buffer;
 mod input;
 pub mod parse;
 mod read;
+mod silence;
 mod write;
 
 use std::sync::Arc;

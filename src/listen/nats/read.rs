@@ -1,6 +1,7 @@
 //! A connection's commands, carried out in order.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::time::Duration;
 
 use tokio::io::AsyncRead;
@@ -9,6 +10,7 @@ use tokio::sync::Semaphore;
 use super::End;
 use super::input::Input;
 use super::parse::{Command, Parsed, likely_subject, parse, plain_publish};
+use super::silence::Silence;
 use super::write::Control;
 use crate::broker::options::{self, Event};
 use crate::broker::{Client, Refusal, Tag};
@@ -35,16 +37,20 @@ impl Reader<'_> {
         input: &mut Input<impl AsyncRead + Unpin>,
     ) -> Result<Infallible, End> {
         let mut work = 0;
+        let mut silence = Silence::default();
         loop {
             if work >= WORK_PER_TURN {
                 work = 0;
                 tokio::task::yield_now().await;
-                self.control.room().await;
+                silence.watch(&self.client, self.control, pin!(self.control.room())).await;
             }
             match parse(input.unused(), self.max_payload)? {
                 Parsed::Incomplete(needed) => {
-                    self.control.room().await;
-                    input.fill(needed).await?;
+                    let more = async {
+                        self.control.room().await;
+                        input.fill(needed).await
+                    };
+                    silence.watch(&self.client, self.control, pin!(more)).await?;
                     work += WORK_PER_TURN / 64;
                 }
                 Parsed::Command(Command::Publish(_), _) => {
@@ -142,7 +148,7 @@ impl Reader<'_> {
     }
 
     async fn wait(&mut self) {
-        let mut waiting = std::pin::pin!(self.client.wait());
+        let mut waiting = pin!(self.client.wait());
         while tokio::time::timeout(PING_WHILE_HELD, &mut waiting).await.is_err() {
             self.control.send(b"PING\r\n");
         }

@@ -1,7 +1,11 @@
 //! The cache as clients see it: requests, recaps, joining and restarts.
 
+mod faults;
 mod joining;
+mod lines;
 mod restart;
+mod silence;
+mod unstored;
 
 use serde_json::{Value, json};
 
@@ -62,7 +66,7 @@ fn a_miss_and_a_gap_ask_the_publisher_once() {
     send(&mut publisher, "md.Y", "INITIAL", 1, json!({}));
     (1..500).for_each(|n| send(&mut publisher, "md.Y", "QUOTE", n * 5, json!({})));
     assert!((1..10).contains(&publisher.drain().len()));
-    send(&mut publisher, "md.Y", "RECAP", 7, json!({}));
+    send(&mut publisher, "md.Y", "RECAP", 499 * 5, json!({}));
     assert_eq!(quality(&mut publisher, "md.Y"), "ok");
 }
 

@@ -33,6 +33,62 @@ fn a_periodic_save_survives_a_kill() {
 }
 
 #[test]
+fn after_a_crash_only_an_image_clears_the_mark() {
+    let mut broker = broker_with_an_image("");
+    broker.stop();
+    broker.restart();
+    let mut feed = broker.client();
+    send(&mut feed, "md.X", "SEC_STATUS", 0, json!({"wSecurityStatus": "Halted"}));
+    feed.flush();
+    broker.kill();
+    // Nor does a clean shutdown that follows the crash make the image whole.
+    broker.restart();
+    broker.stop();
+    broker.restart();
+    let mut feed = broker.client();
+    send(&mut feed, "md.X", "QUOTE", 2, json!({}));
+    assert_eq!(quality(&mut feed, "md.X"), "restart");
+    send(&mut feed, "md.X", "RECAP", 1, json!({}));
+    assert_eq!(quality(&mut feed, "md.X"), "ok");
+}
+
+#[test]
+fn a_halt_that_a_kill_loses_is_not_hidden_by_the_next_number() {
+    let mut broker = broker_with_an_image("save_interval = '20ms'");
+    wait_until("a save", || broker.data_dir().join("images").exists());
+    broker.kill();
+    broker.configure("save_interval = 0");
+    broker.restart();
+    let mut feed = broker.client();
+    send(&mut feed, "md.X", "RECAP", 1, json!({"wSecurityStatus": "Normal"}));
+    feed.publish("md.X", r#"{"MdMsgType":"SEC_STATUS","wSecurityStatus":"Halted"}"#);
+    assert_eq!(quality(&mut feed, "md.X"), "ok");
+    broker.kill();
+    broker.restart();
+    let mut feed = broker.client();
+    send(&mut feed, "md.X", "QUOTE", 2, json!({}));
+    assert_eq!(quality(&mut feed, "md.X"), "restart");
+}
+
+#[test]
+fn an_older_file_in_place_of_the_last_counts_as_a_crash() {
+    let mut broker = broker_with_an_image("");
+    broker.stop();
+    let path = broker.data_dir().join("images");
+    let older = std::fs::read(&path).unwrap();
+    broker.restart();
+    let mut feed = broker.client();
+    send(&mut feed, "md.X", "SEC_STATUS", 0, json!({"wSecurityStatus": "Halted"}));
+    feed.flush();
+    broker.stop();
+    std::fs::write(&path, older).unwrap();
+    broker.restart();
+    let mut feed = broker.client();
+    send(&mut feed, "md.X", "QUOTE", 2, json!({}));
+    assert_eq!(quality(&mut feed, "md.X"), "restart");
+}
+
+#[test]
 fn a_damaged_file_is_set_aside_and_a_newer_one_is_refused() {
     let mut broker = broker_with_an_image("");
     broker.stop();

@@ -1,6 +1,6 @@
 //! Thirty seconds of two exchanges, against OpenMAMDA's final state and Kraken's own checksums.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io::{Read, Write};
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -8,7 +8,7 @@ use std::process::Stdio;
 use serde_json::{Value, json};
 
 use super::json_lines;
-use crate::support::{Broker, Client, shared_data};
+use crate::support::{Broker, Client, Message, shared_data, wait_until};
 
 const CACHE: &str = "[cache.feed]
 subjects = ['KRAKEN.>', 'KRAKEN_BOOK.>', 'COINBASE.>', 'COINBASE_BOOK.>']";
@@ -122,6 +122,139 @@ fn follow(joiner: &mut Client, checksums: &Checksums, last: &HashMap<String, u64
         }
     }
     met
+}
+
+/// A feed handler that loses some of what it sends, and keeps books to answer recap requests from.
+struct Line {
+    client: Client,
+    books: HashMap<String, Book>,
+    random: fastrand::Rng,
+}
+
+impl Line {
+    fn new(broker: &Broker, seed: u64) -> Self {
+        let mut client = broker.client();
+        client.subscribe("$RECAP.KRAKEN_BOOK.>");
+        Self { client, books: HashMap::new(), random: fastrand::Rng::with_seed(seed) }
+    }
+
+    /// Returns whether the message got through.
+    fn send(&mut self, subject: &str, fields: &Value) -> bool {
+        self.books.entry(subject.into()).or_default().apply(fields);
+        let is_sent = fields["MdMsgType"] != "BOOK_UPDATE" || self.random.u8(..100) != 0;
+        if is_sent {
+            self.client.publish(subject, fields.to_string());
+        }
+        is_sent
+    }
+
+    fn recap(&mut self, subject: &str) {
+        let Some(book) = self.books.get(subject) else { return };
+        let side = |(side, levels): (&str, &BTreeMap<u64, f64>)| -> Vec<Value> {
+            let level = |(&price, size)| json!({"wPlSide": side, "wPlPrice": f64::from_bits(price), "wPlSize": size});
+            levels.iter().map(level).collect()
+        };
+        let levels = [("B", &book.bids), ("A", &book.asks)].map(side).concat();
+        let recap =
+            json!({"MdMsgType": "BOOK_RECAP", "MdSeqNum": book.number, "wPriceLevels": levels});
+        self.client.publish(subject, recap.to_string());
+    }
+
+    fn answer_recaps(&mut self) {
+        for request in self.client.drain() {
+            self.recap(request.json()["subject"].as_str().unwrap());
+        }
+    }
+}
+
+/// A subscriber that holds each good book to Kraken's checksum, and notes every update's number.
+#[derive(Default)]
+struct Watcher {
+    books: HashMap<String, Book>,
+    suspects: HashSet<String>,
+    updates: Vec<(String, u64)>,
+    checksums_met: usize,
+}
+
+impl Watcher {
+    fn take(&mut self, message: &Message, checksums: &Checksums) {
+        let fields = message.json();
+        let is_suspect = |watcher: &Self| watcher.suspects.contains(&message.subject);
+        match message.event().as_deref() {
+            Some("suspect") => _ = self.suspects.insert(fields["subject"].as_str().unwrap().into()),
+            Some("ok") => _ = self.suspects.remove(fields["subject"].as_str().unwrap()),
+            Some(event) => assert!(event == "start" || event == "end-of-images", "{message:?}"),
+            None => {
+                let key = (message.subject.clone(), fields["MdSeqNum"].as_u64().unwrap());
+                let is_good = !is_suspect(self);
+                let book = self.books.entry(message.subject.clone()).or_default();
+                if !is_good {
+                    book.number = key.1 - 1;
+                }
+                book.apply(&fields);
+                if let Some(recorded) = checksums.get(&key).filter(|_| is_good) {
+                    assert_eq!(book.checksum(recorded), recorded["crc32"], "{recorded}");
+                    self.checksums_met += 1;
+                }
+                if fields["MdMsgType"] == "BOOK_UPDATE" {
+                    self.updates.push(key);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs ../shared/data"]
+fn two_lossy_lines_of_which_one_is_killed_give_every_number_once() {
+    let mut text = String::new();
+    let file = std::fs::File::open(data("feed.jsonl.gz")).unwrap();
+    flate2::read::GzDecoder::new(file).read_to_string(&mut text).unwrap();
+    let feed = json_lines(&text);
+    let key = |line: &Value| {
+        (line["subject"].as_str().unwrap().to_owned(), line["fields"]["MdSeqNum"].as_u64().unwrap())
+    };
+    let recorded = json_lines(&std::fs::read_to_string(data("checksums.jsonl")).unwrap());
+    let with_key = |one: Value| (key(&feed[one["line"].as_u64().unwrap() as usize - 1]), one);
+    let checksums: Checksums = recorded.into_iter().map(with_key).collect();
+    let feed: Vec<_> = feed.iter().filter(|line| key(line).0.starts_with("KRAKEN_BOOK.")).collect();
+
+    // The wait outlasts any pause of this test, so that no copy comes too late on a busy machine.
+    let broker = Broker::start(&format!("{CACHE}\narbitrate = 'sequence'\narbitrate_wait = '2s'"));
+    let mut subscriber = broker.client();
+    subscriber.subscribe("$SUB.image.KRAKEN_BOOK.>");
+    subscriber.messages_until_event("end-of-images");
+    let mut lines = vec![Line::new(&broker, 1), Line::new(&broker, 2)];
+    let mut sent = BTreeSet::new();
+    let chunks = feed.chunks(20);
+    let kill_at = chunks.len() * 3 / 4;
+    for (turn, chunk) in chunks.enumerate() {
+        if turn == kill_at {
+            lines.remove(0);
+        }
+        // The lines take turns to lead.
+        lines.reverse();
+        for line in &mut lines {
+            for message in chunk {
+                let (subject, number) = key(message);
+                if line.send(&subject, &message["fields"]) && number > 1 {
+                    sent.insert((subject, number));
+                }
+            }
+        }
+        lines.iter_mut().for_each(Line::answer_recaps);
+    }
+
+    let mut watcher = Watcher::default();
+    wait_until("every number has come, and every book is good", || {
+        lines[0].answer_recaps();
+        subscriber.drain().iter().for_each(|message| watcher.take(message, &checksums));
+        watcher.updates.len() >= sent.len() && watcher.suspects.is_empty()
+    });
+    watcher.updates.sort();
+    assert!(watcher.updates.iter().eq(&sent));
+    assert!(sent.len() < feed.len() - watcher.books.len(), "no number was lost on both lines");
+    assert!(watcher.checksums_met > checksums.len() / 2, "{} were met", watcher.checksums_met);
 }
 
 #[test]

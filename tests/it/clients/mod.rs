@@ -1,5 +1,8 @@
 //! The stock NATS clients for Rust, Python and JavaScript, and the examples written with them.
 
+mod feed_handler;
+mod large_books;
+
 use std::path::Path;
 use std::process::Command;
 

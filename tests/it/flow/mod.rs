@@ -3,6 +3,7 @@
 //! Most stall a subscriber by not acknowledging, which is exact where socket buffers are not.
 
 mod pacing;
+mod window;
 
 use std::ops::Range;
 

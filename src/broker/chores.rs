@@ -170,7 +170,8 @@ fn answer_some(routing: &Routing) -> bool {
             continue;
         };
         shared.monitor.add(Counter::CacheHits, 1);
-        let served = made.image(cache, image, Serving { format: waiter.format, as_recap: false });
+        let how = Serving { format: waiter.format, as_recap: false };
+        let served = made.image_in(waiter.view.as_deref(), cache, image, how);
         waiter.reply.send_in(served.message.headers, served.message.payload, &mut touched);
         touched.work.add_rendered(std::mem::take(&mut made.bytes_made));
     }

@@ -19,6 +19,13 @@ pub fn get<'a>(block: &'a [u8], name: &str) -> Option<&'a str> {
     lines(block).find(|(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| value)
 }
 
+/// [`get`] for a name in an expression, which has `_` for `-`.
+pub fn get_by_identifier<'a>(block: &'a [u8], identifier: &str) -> Option<&'a str> {
+    let plain = |byte: u8| if byte == b'-' { b'_' } else { byte.to_ascii_lowercase() };
+    let is_it = |name: &str| name.bytes().map(plain).eq(identifier.bytes().map(plain));
+    lines(block).find(|(name, _)| is_it(name)).map(|(_, value)| value)
+}
+
 /// Adds a line to a block, which may be empty. Neither part may hold a line break.
 pub fn append(block: &mut Vec<u8>, name: &str, value: &[u8]) {
     if block.is_empty() {

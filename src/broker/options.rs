@@ -1,12 +1,14 @@
 //! The options of a `$SUB` subscription, and the events that it receives.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use crate::market::Encoding;
+use crate::market::view::View;
 
 pub const PREFIX: &[u8] = b"$SUB.";
 pub const EVENT_SUBJECT: &[u8] = b"$SUB.event";
@@ -45,6 +47,10 @@ pub struct Options {
     pub images: Option<Images>,
     /// The least time between conflated messages of a subject. Zero conflates only while behind.
     pub conflate: Option<Duration>,
+    /// Trades are conflated too.
+    pub latest: bool,
+    /// With images, it implies the normal form. Without, it is a filter of messages.
+    pub view: Option<Arc<View>>,
     pub format: Option<Encoding>,
     pub ack: Option<Acknowledging>,
     pub durable: Option<String>,
@@ -57,6 +63,7 @@ impl Options {
         let mut options = Self::default();
         let (mut mode, mut window, mut window_bytes) = (None, None, None);
         let (mut full, mut snapshot, mut image) = (false, false, false);
+        let mut view = ViewOptions::default();
         for option in list.split(',') {
             let bad = |expected: &str| format!("bad option {option:?}: expected {expected}");
             match option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)))
@@ -66,6 +73,9 @@ impl Options {
                 ("full", None) => full = true,
                 ("snapshot", None) => snapshot = true,
                 ("conflate", None) => _ = options.conflate.get_or_insert_default(),
+                ("latest", None) => options.latest = true,
+                ("normal", None) => view.normal = true,
+                (name @ ("fields" | "depth" | "where"), Some(value)) => view.set(name, value)?,
                 ("interval", Some(value)) => {
                     let interval = humantime::parse_duration(value).ok().filter(|d| !d.is_zero());
                     options.conflate = Some(interval.ok_or_else(|| bad("a time such as 250ms"))?);
@@ -94,6 +104,13 @@ impl Options {
         if options.durable.is_some() && (options.images.is_some() || options.conflate.is_some()) {
             return Err("durable cannot go with an option that sends images or conflates".into());
         }
+        options.view = view.into_view(options.images.is_some())?;
+        if options.durable.is_some() && options.view.is_some() {
+            return Err("durable cannot go with where".into());
+        }
+        if options.latest && options.conflate.is_none() {
+            return Err("latest needs conflate or interval".into());
+        }
         let has_window = window.is_some() || window_bytes.is_some();
         if mode.is_some() || has_window || options.durable.is_some() {
             let mode = mode.unwrap_or(AckMode::Each);
@@ -114,8 +131,59 @@ impl Options {
     }
 
     pub fn reads_fields(&self) -> bool {
-        self.format.is_some() || self.conflate.is_some()
+        self.format.is_some() || self.conflate.is_some() || self.view.is_some()
     }
+
+    /// Whether the session is sent only what a picture needs, in one spelling.
+    #[inline]
+    pub fn is_normal(&self) -> bool {
+        self.view.is_some() && self.images.is_some()
+    }
+}
+
+/// The options that make up a view, as they are met.
+#[derive(Default)]
+struct ViewOptions {
+    normal: bool,
+    fields: Option<Vec<String>>,
+    depth: Option<usize>,
+    filter: Option<String>,
+}
+
+impl ViewOptions {
+    fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
+        let is_repeated = match name {
+            "fields" => {
+                let names = value.split('+').map(decode).collect::<Result<_, _>>()?;
+                self.fields.replace(names).is_some()
+            }
+            // The view refuses zero, and says what it takes.
+            "depth" => self.depth.replace(value.parse().unwrap_or(0)).is_some(),
+            _ => self.filter.replace(decode(value)?).is_some(),
+        };
+        if is_repeated { Err(format!("{name} is given twice")) } else { Ok(()) }
+    }
+
+    fn into_view(self, has_images: bool) -> Result<Option<Arc<View>>, String> {
+        let Self { normal, fields, depth, filter } = self;
+        if !has_images && (normal || fields.is_some() || depth.is_some()) {
+            return Err("normal, fields and depth need image, full or snapshot".into());
+        }
+        View::if_asked(normal, fields.as_deref(), depth, filter.as_deref())
+            .map_err(|error| error.to_string())
+    }
+}
+
+/// Undoes the percent-encoding of an option's value.
+pub fn decode(value: &str) -> Result<String, String> {
+    let is_escape = |rest: &str| {
+        rest.as_bytes().get(..2).is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit))
+    };
+    if !value.split('%').skip(1).all(is_escape) {
+        return Err(format!("bad percent-encoding in {value:?}: a % itself is written %25"));
+    }
+    let text = percent_encoding::percent_decode_str(value).decode_utf8();
+    text.map(Cow::into_owned).map_err(|_| format!("{value:?} does not decode to UTF-8"))
 }
 
 /// What a `$SUB` subscriber is told, in order among its messages.
@@ -142,6 +210,7 @@ impl Event<'_> {
 pub fn fuzz(bytes: &[u8]) {
     if let Ok((options, _)) = Options::parse(&String::from_utf8_lossy(bytes)) {
         assert!(options.ack.is_none_or(|ack| (1..=MAX_WINDOW).contains(&ack.messages)));
+        assert!(!options.latest || options.conflate.is_some());
         assert!(options.durable.is_none() || (options.ack.is_some() && options.images.is_none()));
     }
 }
@@ -170,7 +239,7 @@ mod tests {
         #![proptest_config(crate::seeded(512))]
         #[test]
         fn accepted_options_are_consistent(
-            text in r"((image|durable=a?|window=-?[0-9]{1,6}|interval=[0-9]{1,20}s|ack=each|.),?){1,3}\.x",
+            text in r"((image|durable=a?|window=-?[0-9]{1,6}|interval=[0-9]{1,20}s|ack=each|latest|(fields|depth|where)=[a2%+=]{0,5}|.),?){1,3}\.x",
         ) {
             fuzz(text.as_bytes());
         }

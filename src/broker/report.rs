@@ -109,6 +109,9 @@ pub struct ImageSearch {
     /// Text that the subject contains, in either case.
     pub contains: Option<String>,
     pub suspect: bool,
+    /// An expression that the image matches.
+    #[serde(rename = "where", skip_serializing_if = "Option::is_none")]
+    pub filter: Option<String>,
     /// The last subject of the page before.
     pub after: Option<String>,
     /// Default 100, at most 10,000.

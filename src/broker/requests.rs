@@ -22,6 +22,7 @@ use super::vpn::Vpn;
 use crate::cache::{Cache, Image, Serving};
 use crate::clock::{self, Millis, millis};
 use crate::market::Encoding;
+use crate::market::view::View;
 use crate::subject;
 
 /// Images in the answer to one `$CACHE` request, which no acknowledgement paces.
@@ -35,6 +36,15 @@ pub struct Query {
     #[serde(default, deserialize_with = "duration")]
     max_age: Option<Duration>,
     subject: Option<String>,
+    #[serde(default)]
+    normal: bool,
+    fields: Option<Vec<String>>,
+    depth: Option<usize>,
+    #[serde(rename = "where")]
+    filter: Option<String>,
+    /// What the four above ask for.
+    #[serde(skip)]
+    view: Option<Arc<View>>,
 }
 
 fn duration<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
@@ -43,6 +53,18 @@ fn duration<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Duration
 }
 
 impl Query {
+    fn read(body: &[u8]) -> Result<Self, Refusal> {
+        let mut query = read_body::<Self>(body)?;
+        let Self { normal, fields, depth, filter, .. } = &query;
+        query.view = View::if_asked(*normal, fields.as_deref(), *depth, filter.as_deref())
+            .map_err(|error| Refusal::BadRequest(error.to_string()))?;
+        Ok(query)
+    }
+
+    fn admits(&self, cache: &Cache, image: &Image) -> bool {
+        self.view.as_ref().is_none_or(|view| image.is_in(view, cache.dictionary(image.subject())))
+    }
+
     fn accepts(&self, image: &Image, now: Millis) -> bool {
         self.max_age.is_none_or(|age| now.saturating_sub(image.updated) <= millis(age))
     }
@@ -67,7 +89,7 @@ pub struct Deferred {
 }
 
 enum Slow {
-    Images { name: String, query: Query },
+    Images { name: String, query: Box<Query> },
     Admin { operation: String, body: Vec<u8> },
 }
 
@@ -107,17 +129,20 @@ impl Request<'_> {
                 } else if !account.rights.load().may_hear(subject) {
                     return Err(Refusal::NotPermitted);
                 }
-                let query = read_body::<Query>(body)?;
+                let query = Query::read(body)?;
+                if query.filter.is_some() {
+                    return Err(Refusal::BadRequest("$GET takes no where; $CACHE does".into()));
+                }
                 if !self.is_taken_by_bus() {
                     self.get(subject, &query, router);
                 }
                 Ok(None)
             }
             Reserved::Cache(name) => {
-                let query = read_body::<Query>(body)?;
+                let query = Query::read(body)?;
                 Admin::check_pattern(account, query.subject.as_deref().unwrap_or(">"))?;
                 let name = subject::text(name).into();
-                Ok((!self.is_taken_by_bus()).then_some(Slow::Images { name, query }))
+                Ok((!self.is_taken_by_bus()).then_some(Slow::Images { name, query: query.into() }))
             }
             Reserved::Admin(operation) => {
                 let operation = subject::text(operation).into();
@@ -146,12 +171,13 @@ impl Request<'_> {
             if let Some(image) = image.filter(|image| query.accepts(image, now)) {
                 monitor.add(Counter::CacheHits, 1);
                 let made = &mut router.scratch.made;
-                made.image(locked.cache, image, query.serving());
+                made.image_in(query.view.as_deref(), locked.cache, image, query.serving());
                 drop(locked);
                 return send_made(made, &self.reply, &mut router.fanout.touched);
             }
             if let Asked::Now | Asked::Recently = router.ask_for_recap(subject, "no-data") {
-                if self.vpn.routing.recaps.wait(subject, &self.reply, query.format, now) {
+                let view = query.view.clone();
+                if self.vpn.routing.recaps.wait(subject, &self.reply, query.format, view, now) {
                     return;
                 }
                 monitor.limit("pending_requests", || json!({}));
@@ -215,7 +241,8 @@ async fn send_images(
     reply: &ReplyPath,
 ) -> Result<(), Refusal> {
     let pattern = query.subject.as_deref().unwrap_or(">").into();
-    let subjects = find_subjects(vpn.clone(), connection, name, pattern).await?;
+    let (subjects, mut suspect) =
+        find_subjects(vpn.clone(), connection, name, pattern, query.clone()).await?;
     if subjects.len() > MAX_IMAGES {
         vpn.monitor().limit("cache_request_images", || json!({"connection": connection.id}));
         let message =
@@ -227,10 +254,14 @@ async fn send_images(
     let mut made = Renderings::default();
     let mut touched = paced(connection);
     for subject in &subjects {
-        if make_image(vpn, subject, query, touched.now, &mut made) {
-            headers::append(&mut made.headers, "Tickwell-Subject", subject);
-            send_made(&mut made, reply, &mut touched);
-            images += 1;
+        match make_image(vpn, subject, query, touched.now, &mut made) {
+            Made::Image => {
+                headers::append(&mut made.headers, "Tickwell-Subject", subject);
+                send_made(&mut made, reply, &mut touched);
+                images += 1;
+            }
+            Made::FilteredOutWhileSuspect => suspect += 1,
+            Made::Nothing => {}
         }
         if touched.must_wait() || touched.work.is_enough() {
             keep_pace(touched, vpn, connection).await;
@@ -238,17 +269,25 @@ async fn send_images(
             touched = paced(connection);
         }
     }
-    reply.send_in(&[], &Event::EndOfImages { images }.to_json(), &mut touched);
+    let end = match suspect {
+        0 => Event::EndOfImages { images }.to_json(),
+        _ => json!({"event": "end-of-images", "images": images, "suspect": suspect})
+            .to_string()
+            .into(),
+    };
+    reply.send_in(&[], &end, &mut touched);
     Ok(())
 }
 
 /// The subjects of `pattern` in the caches called `name`. It stops one past [`MAX_IMAGES`].
+/// Returns also how many suspect ones the filter has left out, perhaps wrongly.
 async fn find_subjects(
     vpn: Arc<Vpn>,
     connection: &Connection,
     name: String,
     pattern: Vec<u8>,
-) -> Result<Vec<Vec<u8>>, Refusal> {
+    query: Query,
+) -> Result<(Vec<Vec<u8>>, u64), Refusal> {
     let is_node = name == vpn.resources.node_name;
     let is_named = move |cache: &Cache| {
         is_node || cache.name == name || cache.settings.distributed_cache == name
@@ -258,37 +297,53 @@ async fn find_subjects(
     }
     if subject::is_literal(&pattern) {
         let is_held = vpn.caches().holding(&pattern).is_some_and(is_named);
-        return Ok(Vec::from_iter(is_held.then_some(pattern)));
+        return Ok((Vec::from_iter(is_held.then_some(pattern)), 0));
     }
     let rights = connection.account.rights.load_full();
     off_routing_threads(move || {
         let mut subjects = Vec::new();
+        let mut suspect = 0;
         vpn.caches().walk(Default::default(), |cache, image| {
             let subject = image.subject();
             if subject::covers(&pattern, subject) && is_named(cache) && rights.may_hear(subject) {
-                subjects.push(subject.to_vec());
+                if query.admits(cache, image) {
+                    subjects.push(subject.to_vec());
+                } else if image.suspicion().is_some() {
+                    suspect += 1;
+                }
             }
             subjects.len() <= MAX_IMAGES
         });
-        Ok(subjects)
+        Ok((subjects, suspect))
     })
     .await
 }
 
-/// Returns false if there is no image that will do.
+enum Made {
+    Image,
+    FilteredOutWhileSuspect,
+    Nothing,
+}
+
 fn make_image(
     vpn: &Vpn,
     subject: &[u8],
     query: &Query,
     now: Millis,
     made: &mut Renderings,
-) -> bool {
+) -> Made {
     let Some((locked, Some(slot))) = vpn.caches().holding(subject).map(|cache| cache.lock(subject))
     else {
-        return false;
+        return Made::Nothing;
     };
-    let image = locked.image(slot).filter(|image| query.accepts(image, now));
-    image.map(|image| made.image(locked.cache, image, query.serving())).is_some()
+    match locked.image(slot).filter(|image| query.accepts(image, now)) {
+        Some(image) if query.admits(locked.cache, image) => {
+            made.image_in(query.view.as_deref(), locked.cache, image, query.serving());
+            Made::Image
+        }
+        Some(image) if image.suspicion().is_some() => Made::FilteredOutWhileSuspect,
+        _ => Made::Nothing,
+    }
 }
 
 async fn off_routing_threads<T: Send + 'static>(

@@ -191,6 +191,7 @@ impl<'a> Subscribing<'a> {
         // A picture without the connection's own updates would be wrong.
         subscription.no_echo &= options.images.is_none();
         subscription.reads_fields = options.reads_fields();
+        subscription.latest = options.latest;
         let subscription = Arc::new(subscription);
         if options.images != Some(Images::Only) {
             self.routes.add_for(&subscription, session);
@@ -374,7 +375,8 @@ impl<'a> Subscribing<'a> {
         let session =
             self.session(subscription.session).filter(|_| has_changed && !subscription.is_plain);
         let Some(session) = session else { return };
-        if matches!(session.options().images, Some(Images::ThenDeltas | Images::Full)) {
+        let Options { images, view, .. } = session.options();
+        if images.map_or(view.is_some(), |images| images != Images::Only) {
             // Whether it may go through a channel depends on its rights.
             self.routes.remove(subscription);
             self.routes.add_for(subscription, &session);

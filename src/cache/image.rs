@@ -12,6 +12,7 @@ use crate::market::dictionary::Dictionary;
 use crate::market::field::Fields;
 use crate::market::header::{MsgType, Stamp, Status};
 use crate::market::table::StoredFields;
+use crate::market::view::{Stored, View};
 use crate::settings;
 
 /// The spellings that a dictionary learns from one subject, so that one cannot fill its table.
@@ -131,6 +132,35 @@ impl Image {
     #[inline]
     pub fn fields(&self) -> StoredFields<'_> {
         if self.encoding.is_some() { self.content.fields() } else { Fields::default().into() }
+    }
+
+    /// The image as a view sees it. A payload that was not read has no fields.
+    #[inline]
+    pub fn stored(&self) -> Stored<'_> {
+        Stored {
+            fields: self.fields(),
+            is_book: self.is_book(),
+            book: self.book(),
+            seq: self.seq(),
+            is_suspect: self.suspicion().is_some(),
+            awaits_part: self.awaits_part(),
+        }
+    }
+
+    /// [`Self::stored`], but a payload that was not read is read now, into `packed`.
+    #[inline]
+    pub fn read<'a>(&'a self, dictionary: &Dictionary, packed: &'a mut Vec<u8>) -> Stored<'a> {
+        match self.unread_payload().map(|payload| Decoded::read(payload, dictionary, packed)) {
+            Some(Ok(Decoded { fields, header, .. })) => {
+                Stored { fields: fields.into(), seq: header.seq, ..self.stored() }
+            }
+            _ => self.stored(),
+        }
+    }
+
+    /// Whether it matches a view's filter, if that has one.
+    pub fn is_in(&self, view: &View, dictionary: &Dictionary) -> bool {
+        !view.has_filter() || view.admits(&self.read(dictionary, &mut Vec::new()), dictionary)
     }
 
     /// The payload, if it was not read as fields.

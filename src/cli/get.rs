@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::client::{self, Connection};
 use super::text::{self, Output, printable};
+use super::view::View;
 use super::{ladder, subscribe};
 use crate::subject;
 
@@ -31,6 +32,11 @@ pub struct Get {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
+    view: View,
+    /// Fetch only a book's best N levels on each side, as `sub --depth` does
+    #[arg(long, value_name = "N", help_heading = "View")]
+    levels: Option<u32>,
+    #[command(flatten)]
     connection: Connection,
 }
 
@@ -45,7 +51,8 @@ enum Found {
 impl Get {
     pub async fn run(self) -> Result<ExitCode> {
         let (client, mut watch) = self.connection.open("tickwell get").await?;
-        let found = match subject::is_literal(self.subject.as_bytes()) {
+        let is_one = subject::is_literal(self.subject.as_bytes()) && self.view.filter.is_none();
+        let found = match is_one {
             true => watch.guard(self.one(&client)).await?,
             false => watch.guard(self.all(&client)).await?,
         };
@@ -60,6 +67,7 @@ impl Get {
         if let Some(age) = self.max_age {
             body["max_age"] = format!("{}ms", age.as_millis()).into();
         }
+        self.view.add_to(self.levels, &mut body);
         let request = Request::new().payload(body.to_string().into());
         let reply = client::ask(client, format!("$GET.{}", self.subject), request).await?;
         match client::header(&reply, "Tickwell-Cache") {
@@ -71,8 +79,12 @@ impl Get {
     }
 
     async fn all(&self, client: &Client) -> Result<Found> {
-        ensure!(self.max_age.is_none(), "--max-age needs a subject without wildcards");
-        let subject = format!("$SUB.snapshot,format=json,ack=dups_ok.{}", self.subject);
+        ensure!(
+            self.max_age.is_none(),
+            "--max-age needs a subject without wildcards, and no --where"
+        );
+        let view: String = self.view.options(self.levels).map(|one| format!(",{one}")).collect();
+        let subject = format!("$SUB.snapshot,format=json,ack=dups_ok{view}.{}", self.subject);
         let mut messages = client.subscribe(subject).await?;
         let mut worst = None;
         loop {
@@ -80,6 +92,11 @@ impl Get {
             let message = next.ok().flatten().context("no images came within --timeout")?;
             if let Some(event) = subscribe::event(&message)? {
                 ensure!(event["event"] != "loss", "the broker dropped images; ask again");
+                if event["event"] == "suspect" && self.view.filter.is_some() {
+                    let subject = text::cell(&event["subject"]);
+                    text::note(format_args!("{subject} is suspect, so it may be filtered wrongly"));
+                    worst = Some(Found::Suspect);
+                }
                 if event["event"] == "end-of-images" {
                     return Ok(worst.unwrap_or(Found::NoData));
                 }

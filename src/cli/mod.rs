@@ -15,6 +15,7 @@ mod serve;
 mod show_config;
 mod subscribe;
 mod text;
+mod view;
 
 use std::io::{self, Write};
 use std::path::PathBuf;

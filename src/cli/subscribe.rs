@@ -12,6 +12,7 @@ use serde_json::{Map, Value, json};
 
 use super::client::{self, Connection, Watch};
 use super::text::{self, Output, printable};
+use super::view::View;
 use crate::broker::options::EVENT_SUBJECT;
 
 /// The most messages printed between two flushes.
@@ -54,6 +55,9 @@ struct Options {
     /// At most one merged update per subject in this time, such as 250ms
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     interval: Option<Duration>,
+    /// With --conflate or --interval, merge trades too
+    #[arg(long)]
+    latest: bool,
     /// Convert messages to this encoding
     #[arg(long, value_parser = ["json", "qpidmsg", "omnm"])]
     format: Option<String>,
@@ -66,6 +70,11 @@ struct Options {
     /// Resume or make this durable subscription, and acknowledge what is printed
     #[arg(long, value_name = "NAME", value_parser = durable_name)]
     durable: Option<String>,
+    #[command(flatten)]
+    view: View,
+    /// Only a book's best N levels on each side
+    #[arg(long, value_name = "N", help_heading = "View")]
+    depth: Option<u32>,
 }
 
 /// A dot or a comma would end the option and subscribe to something else.
@@ -83,6 +92,7 @@ impl Options {
             (self.snapshot, "snapshot"),
             (self.full, "full"),
             (self.conflate, "conflate"),
+            (self.latest, "latest"),
         ];
         let values = [
             self.interval.map(|time| format!("interval={}ms", time.as_micros().div_ceil(1000))),
@@ -92,7 +102,8 @@ impl Options {
             self.durable.as_ref().map(|name| format!("durable={name}")),
         ];
         let flags = flags.into_iter().filter(|flag| flag.0).map(|flag| flag.1.to_owned());
-        let options: Vec<_> = flags.chain(values.into_iter().flatten()).collect();
+        let values = values.into_iter().flatten().chain(self.view.options(self.depth));
+        let options: Vec<_> = flags.chain(values).collect();
         match options.is_empty() {
             true => pattern.to_owned(),
             false => format!("$SUB.{}.{pattern}", options.join(",")),

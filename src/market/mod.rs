@@ -19,6 +19,7 @@ pub mod mplay;
 pub mod portable;
 pub mod table;
 pub mod value;
+pub mod view;
 
 use dictionary::Dictionary;
 use field::Fields;

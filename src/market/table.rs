@@ -194,6 +194,29 @@ impl<'a> StoredFields<'a> {
     }
 }
 
+/// A copy of an image's fields, in a buffer that is used again.
+#[derive(Default)]
+pub struct SavedFields {
+    bytes: Vec<u8>,
+    shape: Option<Shape>,
+}
+
+impl SavedFields {
+    /// Keeps at least the `wanted` fields. A table is small, and quickest to copy whole.
+    pub fn save(&mut self, fields: StoredFields<'_>, wanted: impl Fn(&Field<'_>) -> bool) {
+        self.bytes.clear();
+        self.shape = fields.shape;
+        if fields.shape.is_some() {
+            return self.bytes.extend_from_slice(fields.bytes);
+        }
+        fields.filter(wanted).for_each(|field| self.bytes.extend_from_slice(field.packed));
+    }
+
+    pub fn fields(&self) -> StoredFields<'_> {
+        StoredFields { bytes: &self.bytes, shape: self.shape, next_cell: 0 }
+    }
+}
+
 impl<'a> Iterator for StoredFields<'a> {
     type Item = Field<'a>;
 

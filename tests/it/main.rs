@@ -13,3 +13,4 @@ mod harm;
 mod http;
 mod nats;
 mod support;
+mod views;

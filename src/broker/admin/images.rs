@@ -14,6 +14,7 @@ use crate::broker::report::{
 use crate::broker::router::{Asked, Import};
 use crate::cache::{Cache, Image, Position, Reason, SavedImage, Serving, best_sizes, size_class};
 use crate::market::Encoding;
+use crate::market::view::View;
 use crate::{clock, subject};
 
 const EXPORT_PAGE_BYTES: usize = 256 << 10;
@@ -28,13 +29,16 @@ impl Admin {
         let text = search.contains.as_deref().unwrap_or_default().as_bytes();
         let after = search.after.as_deref().unwrap_or_default().as_bytes();
         let (mut first, mut total) = (BinaryHeap::<Vec<u8>>::new(), 0);
-        self.vpn.caches().for_each(|_, image| {
+        let view = View::new(None, None, search.filter.as_deref())
+            .map_err(|error| Refusal::BadRequest(error.to_string()))?;
+        self.vpn.caches().for_each(|cache, image| {
             let subject = image.subject();
             let matches = (!search.suspect || image.suspicion().is_some())
                 && (text.is_empty()
                     || subject.windows(text.len()).any(|w| w.eq_ignore_ascii_case(text)))
                 && subject::covers(pattern.as_bytes(), subject)
-                && rights.may_hear(subject);
+                && rights.may_hear(subject)
+                && image.is_in(&view, cache.dictionary(subject));
             total += u64::from(matches);
             // One more than a page is kept, to know whether another follows.
             if matches
@@ -64,10 +68,20 @@ impl Admin {
         subject: &str,
         format: Option<Encoding>,
     ) -> Result<(ImageReport, Vec<u8>), Refusal> {
+        self.image_in(None, subject, format)
+    }
+
+    /// [`Self::image`] as a view shows it, if there is one.
+    pub fn image_in(
+        &self,
+        view: Option<&View>,
+        subject: &str,
+        format: Option<Encoding>,
+    ) -> Result<(ImageReport, Vec<u8>), Refusal> {
         Self::check_pattern(&self.account, subject)?;
         let served = self.with_image(subject.as_bytes(), |cache, image| {
             let mut made = Renderings::default();
-            made.image(cache, image, Serving { format, as_recap: false });
+            made.image_in(view, cache, image, Serving { format, as_recap: false });
             (image_report(cache, image), made.payloads)
         });
         served.ok_or(Refusal::NotFound("image"))

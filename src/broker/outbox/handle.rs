@@ -13,6 +13,7 @@ use crate::broker::picture::Sink;
 use crate::broker::record::{Kind, Pattern, Tag};
 use crate::broker::work::Work;
 use crate::clock::Millis;
+use crate::market::view::Lens;
 use crate::store::journal::Reader;
 use crate::subject;
 
@@ -150,6 +151,12 @@ impl Session {
     pub(in crate::broker) fn set_upstream(&self, upstream: Arc<dyn Upstream>) {
         if let Some(session) = self.outbox.lock().live(self.key) {
             session.stream.extras().upstream = Some(upstream);
+        }
+    }
+
+    pub(in crate::broker) fn set_lens(&self, lens: Arc<Lens>) {
+        if let Some(session) = self.outbox.lock().live(self.key) {
+            session.owed.lens = Some(lens);
         }
     }
 

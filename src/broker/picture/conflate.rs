@@ -11,6 +11,7 @@ use super::delta::{Delta, Update};
 use super::slots::Slots;
 use crate::cache::Position;
 use crate::clock::Millis;
+use crate::market::header::MsgType;
 
 /// What an allocation and the counts of an `Arc` add to a subject's length.
 const SUBJECT_OVERHEAD: usize = 32;
@@ -33,6 +34,26 @@ pub struct Candidate<'a> {
     pub now: Millis,
 }
 
+/// What a view needs to know of the updates that an image stands for.
+#[derive(Clone, Copy, Default)]
+pub struct Note {
+    /// The type that their merge would have.
+    pub cause: Option<MsgType>,
+    /// The subject was outside the filter before them, so the subscriber does not hold it.
+    pub is_absent: bool,
+}
+
+/// The types that a merge may have. It takes the first that it holds.
+const CAUSES: [MsgType; 4] =
+    [MsgType::TRADE, MsgType::BOOK_UPDATE, MsgType::QUOTE, MsgType::UPDATE];
+
+/// A [`Note`] for each of some images, in a few bits.
+#[derive(Default)]
+struct Notes {
+    by_cause: [Slots; CAUSES.len()],
+    absent: Slots,
+}
+
 #[derive(Default)]
 pub struct Conflater {
     /// A subject with nothing pending was sent less than an interval ago.
@@ -47,6 +68,7 @@ pub struct Conflater {
     /// Images with no entry in `subjects`. They share one turn.
     unlisted: Slots,
     unlisted_turn: Millis,
+    notes: Option<Box<Notes>>,
 }
 
 impl Conflater {
@@ -60,6 +82,32 @@ impl Conflater {
             + self.heap_bytes
             + self.due.bytes()
             + self.unlisted.bytes()
+            + self.notes.as_ref().map_or(0, |notes| {
+                let by_cause = notes.by_cause.iter().map(Slots::bytes).sum::<usize>();
+                size_of::<Notes>() + by_cause + notes.absent.bytes()
+            })
+    }
+
+    /// Adds to what is noted of an image that is to be sent.
+    pub fn add_note(&mut self, image: Position, note: Note) {
+        let notes = self.notes.get_or_insert_default();
+        if let Some(number) = CAUSES.iter().position(|&cause| Some(cause) == note.cause) {
+            notes.by_cause[number].insert(image);
+        }
+        if note.is_absent {
+            notes.absent.insert(image);
+        }
+    }
+
+    pub fn take_note(&mut self, image: Position) -> Note {
+        let Some(notes) = &mut self.notes else { return Note::default() };
+        let mut note = Note { cause: None, is_absent: notes.absent.remove(image) };
+        for (cause, images) in CAUSES.into_iter().zip(&mut notes.by_cause) {
+            if images.remove(image) {
+                note.cause.get_or_insert(cause);
+            }
+        }
+        note
     }
 
     /// Holds an update back, unless it is to be sent now. `interval` is zero without that option.
@@ -126,6 +174,7 @@ impl Conflater {
         if let Some(image) = image {
             self.due.remove(image);
             self.unlisted.remove(image);
+            self.take_note(image);
         }
     }
 
@@ -191,6 +240,11 @@ fn add_to(pending: &mut Option<Pending>, candidate: &Candidate<'_>) -> bool {
         (Some(Pending::Delta(delta)), _) if delta.is_full() => return false,
         (Some(Pending::Delta(delta)), _) => delta.merge(&candidate.update),
         (None, _) => *pending = Some(Pending::Delta(Box::new(Delta::new(&candidate.update)))),
+    }
+    if let (Some(Pending::Delta(delta)), Some(image)) = (&mut *pending, candidate.image)
+        && delta.exceeds_image(&candidate.update)
+    {
+        *pending = Some(Pending::Image(image));
     }
     true
 }

@@ -3,14 +3,15 @@
 //! An image is read under its shard's lock, which comes before the session's. So the session first
 //! names its [`Task`]s, and is then shown the locked shard of each.
 
-use super::change::{Place, Renderings};
+use super::change::Place;
 use super::debts::Debt;
-use super::owed::{Gate, Owed};
+use super::owed::{Found, Gate, Owed};
+use super::renderings::Renderings;
 use super::sink::Sink;
 use crate::broker::options::{Event, Images};
-use crate::broker::record::{Pattern, Record};
+use crate::broker::record::{Kind, Pattern, Record};
 use crate::broker::shared::Shared;
-use crate::cache::{Cache, Image, Locked, Position, Serving, Step};
+use crate::cache::{Cache, Image, Locked, Position, Step};
 use crate::clock::{Millis, millis};
 use crate::subject;
 
@@ -42,7 +43,7 @@ impl<S: Sink> Serve<'_, S> {
     /// Queues the conflated deltas whose turn has come, and says what to look at next.
     pub fn tasks(&mut self, now: Millis) -> [Option<Task>; 3] {
         self.release_due(now);
-        if !self.sink.has_room() {
+        if !self.sink.has_room() || self.awaits_lens() {
             return Default::default();
         }
         self.start_afresh_if_too_much_is_owed();
@@ -57,6 +58,12 @@ impl<S: Sink> Serve<'_, S> {
         [subject.map(Task::Subject), mend.or(join), conflated.map(Task::Conflated)]
     }
 
+    /// A session is opened a moment before it is routed, which gives it its lens.
+    fn awaits_lens(&self) -> bool {
+        let options = self.sink.options();
+        options.is_normal() && options.images != Some(Images::Only) && self.owed.lens.is_none()
+    }
+
     fn release_due(&mut self, now: Millis) {
         let interval = self.sink.options().conflate.map_or(0, millis);
         for _ in 0..TURNS_AT_ONCE {
@@ -65,7 +72,7 @@ impl<S: Sink> Serve<'_, S> {
                 return;
             };
             if let Some((subject, delta)) = turn {
-                self.owed.put_delta(&subject, &delta, self.sink);
+                self.owed.put_delta(&subject, *delta, self.sink);
             }
         }
     }
@@ -91,17 +98,19 @@ impl<S: Sink> Serve<'_, S> {
         let was_conflated = std::mem::take(&mut self.owed.single_is_conflated);
         let debt = self.owed.take_debt(subject);
         if let Some((locked, slot)) = found.filter(|_| self.sink.may_hear(subject)) {
-            match (slot.and_then(|slot| locked.image(slot)), debt) {
-                (Some(_), Some(Debt::Unstored)) => {}
-                (Some(image), Some(debt)) => self.pay(locked.cache, image, debt),
-                (Some(image), None) if was_conflated => self.put_image(locked.cache, image, true),
-                (None, Some(debt)) => self.pay_without_image(locked.cache, subject, debt),
-                (_, None) => {}
-            }
+            let cache = locked.cache;
+            let number = self.shared.caches.finder().find(subject);
+            let at = number.zip(*slot).map(|(number, slot)| Position::of(number, locked, slot));
             if debt != Some(Debt::Unstored) {
-                let number = self.shared.caches.finder().find(subject);
-                let at = number.zip(*slot).map(|(number, slot)| Position::of(number, locked, slot));
                 self.owed.forget_conflated(subject, at);
+            }
+            let image = slot.and_then(|slot| locked.image(slot));
+            match (image.zip(at).map(|(image, at)| Found { cache, image, at }), debt) {
+                (Some(_), Some(Debt::Unstored)) => {}
+                (Some(found), Some(debt)) => self.pay(found, debt),
+                (Some(found), None) if was_conflated => _ = self.put_image(found, true),
+                (None, Some(debt)) => self.pay_without_image(cache, subject, debt),
+                (_, None) => {}
             }
         }
         if self.owed.is_single && debt == Some(Debt::Join) {
@@ -109,13 +118,14 @@ impl<S: Sink> Serve<'_, S> {
         }
     }
 
-    fn pay(&mut self, cache: &Cache, image: &Image, debt: Debt) {
-        let Debt::Lost { mark_untold } = debt else { return self.put_first_image(cache, image) };
+    fn pay(&mut self, found: Found<'_>, debt: Debt) {
+        let Debt::Lost { mark_untold } = debt else { return self.put_first_image(found) };
+        let image = found.image;
         let mark = Record::mark(image.subject(), image.suspicion());
         if image.suspicion().is_some() {
             self.sink.put_paced(mark);
         }
-        self.put_image(cache, image, true);
+        self.put_image(found, true);
         if image.suspicion().is_none() && mark_untold {
             self.sink.put_paced(mark);
         }
@@ -133,18 +143,24 @@ impl<S: Sink> Serve<'_, S> {
         }
     }
 
-    fn put_first_image(&mut self, cache: &Cache, image: &Image) {
-        self.put_image(cache, image, false);
-        if let Some(images) = &mut self.owed.joining {
-            *images += 1;
+    fn put_first_image(&mut self, found: Found<'_>) {
+        if self.put_image(found, false) {
+            if let Some(images) = &mut self.owed.joining {
+                *images += 1;
+            }
+        } else if let Some(reason) = found.image.suspicion() {
+            // A suspect subject may have been filtered out wrongly.
+            self.sink.put_paced(Record::mark(found.image.subject(), Some(reason)));
         }
     }
 
-    fn put_image(&mut self, cache: &Cache, image: &Image, is_repeat: bool) {
-        let options = self.sink.options();
-        let as_recap = is_repeat && options.images != Some(Images::Full);
-        let how = Serving { format: options.format, as_recap };
-        self.sink.put_paced(self.made.image(cache, image, how));
+    /// Returns false if the subscriber's filter leaves nothing to send.
+    fn put_image(&mut self, found: Found<'_>, is_repeat: bool) -> bool {
+        let record = self.owed.catch_up(found, is_repeat, self.sink.options(), self.made);
+        if let Some(record) = record {
+            self.sink.put_paced(record);
+        }
+        record.is_some()
     }
 
     fn end_images(&mut self) {
@@ -171,8 +187,8 @@ impl<S: Sink> Serve<'_, S> {
             }
             return self.end_images();
         };
-        self.owed.cursor = self.walk(step, |serve, image, _| {
-            serve.put_first_image(step.locked.cache, image);
+        self.owed.cursor = self.walk(step, |serve, image, at| {
+            serve.put_first_image(Found { cache: step.locked.cache, image, at });
         });
     }
 
@@ -187,7 +203,8 @@ impl<S: Sink> Serve<'_, S> {
                     serve.owed.debt(image.subject()).is_some_and(|d| d != Debt::Unstored);
                 if at < serve.owed.cursor && !is_owed_by_name {
                     serve.owed.forget_conflated(image.subject(), Some(at));
-                    serve.pay(step.locked.cache, image, Debt::Lost { mark_untold: false });
+                    let found = Found { cache: step.locked.cache, image, at };
+                    serve.pay(found, Debt::Lost { mark_untold: false });
                 }
             })
         });
@@ -218,9 +235,14 @@ impl<S: Sink> Serve<'_, S> {
         let is_due = self.owed.conflater.as_mut().is_some_and(|held| held.take_image(at));
         let Some(step) = step.filter(|_| is_due) else { return };
         let image = step.locked.image(step.slots.start).filter(|image| self.is_wanted(image));
-        let is_open = |image: &&Image| self.owed.gate(image.subject(), Place::At(at)) == Gate::Open;
-        if let Some(image) = image.filter(is_open) {
-            self.put_image(step.locked.cache, image, true);
+        let Some(image) = image else { return };
+        match self.owed.gate(image.subject(), Place::At(at)) {
+            Gate::Open => _ = self.put_image(Found { cache: step.locked.cache, image, at }, true),
+            // It may stand for a DELETE, which a walk would not make up for once the image is gone.
+            Gate::Lost if self.sink.options().is_normal() => {
+                self.owed.lose(image.subject(), Kind::Delete, true);
+            }
+            Gate::Lost | Gate::InImage => {}
         }
     }
 
@@ -228,9 +250,11 @@ impl<S: Sink> Serve<'_, S> {
     pub fn resend(&mut self, cache: &Cache, image: &Image, at: Position) {
         let subject = image.subject();
         self.owed.forget_conflated(subject, Some(at));
-        if self.owed.gate(subject, Place::At(at)) == Gate::Open {
-            let how = Serving { format: self.sink.options().format, as_recap: true };
-            self.owed.put(self.made.image(cache, image, how), false, self.sink);
+        let found = Found { cache, image, at };
+        if self.owed.gate(subject, Place::At(at)) == Gate::Open
+            && let Some(record) = self.owed.catch_up(found, true, self.sink.options(), self.made)
+        {
+            self.owed.put(record, false, self.sink);
         }
     }
 }

@@ -11,21 +11,27 @@ mod conflate;
 mod debts;
 mod delta;
 mod images;
+mod normal;
 mod owed;
+mod renderings;
 mod sink;
 mod slots;
+mod viewing;
 
-pub use self::change::{Cached, Change, Place, Renderings};
+pub use self::change::{Cached, Change, Place, may_conflate};
 pub use self::images::{Serve, Task};
 pub use self::owed::Owed;
+pub use self::renderings::Renderings;
 pub use self::sink::Sink;
+pub use self::viewing::{Trace, Viewing};
 
 use self::change::{Form, Telling};
 use self::conflate::Candidate;
 use self::delta::Update;
-use self::owed::Gate;
-use super::record::{Kind, Message, Record};
-use crate::cache::{Cache, Decoded, Effect, Image, Position, Serving};
+use self::owed::{Found, Gate};
+use super::options::Images;
+use super::record::{Kind, Record};
+use crate::cache::{Cache, Effect, Image, Position};
 use crate::clock::millis;
 use crate::market::header::MsgType;
 
@@ -35,22 +41,15 @@ pub struct Picture<'a, S> {
     pub sink: &'a mut S,
 }
 
-/// Whether a message is of a kind that may be merged with its neighbours.
-pub fn may_conflate(message: &Message<'_>, decoded: &Decoded<'_>, persistent: bool) -> bool {
-    let is_update = matches!(
-        decoded.header.msg_type,
-        Some(MsgType::UPDATE | MsgType::QUOTE | MsgType::BOOK_UPDATE)
-    );
-    is_update && !persistent && message.reply.is_empty()
-}
-
 impl<S: Sink> Picture<'_, S> {
     /// Queues what the subscriber should get of `change`. Returns false if that was turned away.
+    /// If it has a view, `made` says what that shows of the change.
     #[inline(always)]
     pub fn offer(&mut self, change: &Change<'_>, made: &mut Renderings) -> bool {
         let options = self.sink.options();
         let conflates = options.conflate.is_some();
-        let telling = change.telling(options.images);
+        let telling =
+            if options.view.is_some() { made.telling } else { change.telling(options.images) };
         if conflates || !self.owed.is_nothing() {
             return self.offer_with_care(change, telling, made);
         }
@@ -62,9 +61,12 @@ impl<S: Sink> Picture<'_, S> {
         if telling.turns_suspect.is_some() {
             self.put(Record::mark(change.subject, telling.turns_suspect), false);
         }
-        let format = self.sink.options().format;
+        let options = self.sink.options();
         let accepted = match telling.form {
-            Some(form) => self.put(made.record(change, form, format), change.persistent),
+            Some(form) => {
+                let record = made.record(change, form, options.view.as_deref(), options.format);
+                self.put(record, change.persistent)
+            }
             None => true,
         };
         if telling.recovers {
@@ -87,7 +89,16 @@ impl<S: Sink> Picture<'_, S> {
     ) -> bool {
         let subject = change.subject;
         let position = change.cached.and_then(|cached| cached.position);
+        let is_normal = self.sink.options().is_normal();
+        let conflates = self.sink.options().conflate.is_some();
+        if is_normal && conflates && self.owed.gate(subject, change.place()) == Gate::Open {
+            return self.conflate_normal(change, telling, made);
+        }
         if matches!(change.effect(), Some(Effect::Stored | Effect::Begun | Effect::Removed)) {
+            // A DELETE that was being held back is now lost, and no walk of the cache will find it.
+            if is_normal && position.is_some_and(|at| self.owed.awaits_image(subject, at)) {
+                self.owed.lose(subject, Kind::Delete, true);
+            }
             self.owed.release_delta(subject, self.sink);
             self.owed.forget_conflated(subject, position);
         }
@@ -98,7 +109,7 @@ impl<S: Sink> Picture<'_, S> {
             Gate::Lost => {
                 if changes_mark {
                     self.owed.lose(subject, Kind::Mark, true);
-                } else if telling.form == Some(Form::Delete) {
+                } else if matches!(telling.form, Some(Form::Delete | Form::Left)) {
                     self.owed.lose(subject, Kind::Delete, true);
                 }
                 if telling.form.is_some() {
@@ -107,7 +118,7 @@ impl<S: Sink> Picture<'_, S> {
                 return telling.form.is_none();
             }
         }
-        if self.sink.options().conflate.is_none() {
+        if !conflates {
             return self.tell(change, telling, made);
         }
         if let Some(reason) = telling.turns_suspect.take() {
@@ -146,13 +157,16 @@ impl<S: Sink> Picture<'_, S> {
 
     fn candidate<'c>(&self, change: &'c Change<'c>, form: Form) -> Option<Candidate<'c>> {
         let (message, decoded) = change.message.zip(change.decoded)?;
+        let options = self.sink.options();
         let merged = change.cached.filter(|cached| cached.outcome.effect == Effect::Merged);
-        let image = merged.and_then(|cached| cached.image);
+        // An image would hold the messages that a filter has left out.
+        let stand_in = merged.filter(|_| options.view.is_none());
+        let image = stand_in.and_then(|cached| cached.image);
         let needs_image = image.is_some_and(|image| form == Form::Image || image.is_book());
         let makes_delta = form == Form::Message
             && decoded.header.parts == 1
             && decoded.header.msg_type != Some(MsgType::BOOK_UPDATE);
-        if !may_conflate(&message, decoded, change.persistent) || !(needs_image || makes_delta) {
+        if !change.may_conflate(options.latest) || !(needs_image || makes_delta) {
             return None;
         }
         let update = Update {
@@ -162,11 +176,12 @@ impl<S: Sink> Picture<'_, S> {
             repeats: merged.is_some_and(|cached| cached.outcome.repeats)
                 && decoded.header.seq.is_some(),
             merge_submessages: change.cached.is_some_and(|c| c.cache.settings.merge_submessages),
+            viewed: None,
         };
         Some(Candidate {
             subject: change.subject,
             update,
-            image: merged.and_then(|cached| cached.position),
+            image: stand_in.and_then(|cached| cached.position),
             needs_image,
             is_behind: self.sink.is_behind(),
             has_memory: self.sink.has_memory(),
@@ -185,11 +200,14 @@ impl<S: Sink> Picture<'_, S> {
     ) {
         let subject = image.subject();
         let options = self.sink.options();
-        let sends_deltas = options.images != Some(super::options::Images::Full) && !image.is_book();
-        let how = Serving { format: options.format, as_recap: true };
+        let sends_deltas =
+            options.images != Some(Images::Full) && (!image.is_book() || options.is_normal());
         if sends_deltas && self.owed.awaits_image(subject, at) {
+            let record = self.owed.catch_up(Found { cache, image, at }, true, options, made);
             self.owed.forget_conflated(subject, Some(at));
-            self.offer_record(made.image(cache, image, how), Place::At(at), false);
+            if let Some(record) = record {
+                self.offer_record(record, Place::At(at), false);
+            }
             made.clear();
         }
     }

@@ -1,13 +1,18 @@
 //! How a subscriber's picture differs from the cache, beyond what is in its queue.
 
+use std::sync::Arc;
+
 use super::change::Place;
-use super::conflate::{Candidate, Conflater};
+use super::conflate::{Candidate, Conflater, Note};
 use super::debts::{Debt, Debts, subjects_in};
 use super::delta::Delta;
+use super::renderings::{Renderings, Viewed};
 use super::sink::Sink;
+use crate::broker::options::{Images, Options};
 use crate::broker::record::{Kind, Message, Pattern, Record};
-use crate::cache::Position;
+use crate::cache::{Cache, Image, Position, Serving};
 use crate::clock::Millis;
+use crate::market::view::Lens;
 use crate::subject;
 
 /// A connection may have 100,000 of these, one for each symbol, so a session on one subject keeps
@@ -27,6 +32,16 @@ pub struct Owed {
     single_spilled_a_mark: bool,
     pub(super) debts: Option<Box<Debts>>,
     pub(super) conflater: Option<Box<Conflater>>,
+    /// What makes the updates of its view, and so knows the numbers that its images must have.
+    pub lens: Option<Arc<Lens>>,
+}
+
+/// An image, while its shard is locked.
+#[derive(Clone, Copy)]
+pub(super) struct Found<'a> {
+    pub cache: &'a Cache,
+    pub image: &'a Image,
+    pub at: Position,
 }
 
 /// What becomes of a change to a subject.
@@ -55,6 +70,7 @@ impl Owed {
             single_spilled_a_mark: false,
             debts: None,
             conflater: None,
+            lens: None,
         }
     }
 
@@ -62,9 +78,10 @@ impl Owed {
         &self.pattern
     }
 
-    /// Forgets all but the pattern. With `rejoin`, every image is owed again.
+    /// Forgets all but the pattern and the lens. With `rejoin`, every image is owed again.
     pub fn reset(&mut self, rejoin: bool) {
-        *self = Self::new(&self.pattern, rejoin && self.keeps_picture);
+        let lens = self.lens.take();
+        *self = Self { lens, ..Self::new(&self.pattern, rejoin && self.keeps_picture) };
     }
 
     /// Whether every change goes straight into the queue.
@@ -208,7 +225,9 @@ impl Owed {
 
     /// Holds an update back, unless it is to be sent now.
     pub(super) fn hold(&mut self, update: &Candidate<'_>, interval: u64) -> bool {
-        let avoids_table = self.is_single && self.conflater.is_none() && update.image.is_some();
+        let needs_notes = update.update.viewed.is_some();
+        let avoids_table =
+            self.is_single && self.conflater.is_none() && update.image.is_some() && !needs_notes;
         let takes_image = !update.has_memory || (update.needs_image && interval == 0);
         if avoids_table && (self.single_is_conflated || (update.is_behind && takes_image)) {
             self.single_is_conflated = true;
@@ -230,14 +249,66 @@ impl Owed {
         }
     }
 
-    /// Queues the subject's merged delta, so that nothing that follows it overtakes it.
-    pub(super) fn release_delta(&mut self, subject: &[u8], sink: &mut impl Sink) {
-        if let Some(delta) = self.conflater.as_mut().and_then(|held| held.take_delta(subject)) {
-            self.put_delta(subject, &delta, sink);
+    pub(super) fn add_note(&mut self, at: Position, note: Note) {
+        if let Some(conflater) = &mut self.conflater {
+            conflater.add_note(at, note);
         }
     }
 
-    pub(super) fn put_delta(&mut self, subject: &[u8], delta: &Delta, sink: &mut impl Sink) {
+    pub(super) fn take_note(&mut self, at: Position) -> Note {
+        self.conflater.as_mut().map(|held| held.take_note(at)).unwrap_or_default()
+    }
+
+    /// The record that makes the subscriber's picture of a subject equal to its image. There is
+    /// none if its filter leaves the subject out, and it is known not to hold it.
+    pub(super) fn catch_up<'a>(
+        &mut self,
+        found: Found<'a>,
+        is_repeat: bool,
+        options: &Options,
+        made: &'a mut Renderings,
+    ) -> Option<Record<'a>> {
+        if !options.is_normal() {
+            let as_recap = is_repeat && options.images != Some(Images::Full);
+            let how = Serving { format: options.format, as_recap };
+            return Some(made.image(found.cache, found.image, how));
+        }
+        let note = self.take_note(found.at);
+        self.catch_up_with(
+            found,
+            Note { is_absent: note.is_absent || !is_repeat, ..note },
+            options,
+            made,
+        )
+    }
+
+    /// [`Self::catch_up`] for a subscriber with a view.
+    pub(super) fn catch_up_with<'a>(
+        &self,
+        Found { cache, image, at }: Found<'a>,
+        note: Note,
+        options: &Options,
+        made: &'a mut Renderings,
+    ) -> Option<Record<'a>> {
+        let view = options.view.as_deref()?;
+        let format = options.format;
+        let dictionary = cache.dictionary(image.subject());
+        if !image.is_in(view, dictionary) {
+            return (!note.is_absent).then(|| made.left(image, format, dictionary));
+        }
+        let lens = self.lens.as_deref().map(|lens| (lens, at));
+        let cause = note.cause.filter(|_| options.images == Some(Images::Full));
+        Some(made.viewed_image(Viewed { view, format, lens, cause }, dictionary, image))
+    }
+
+    /// Queues the subject's merged delta, so that nothing that follows it overtakes it.
+    pub(super) fn release_delta(&mut self, subject: &[u8], sink: &mut impl Sink) {
+        if let Some(delta) = self.conflater.as_mut().and_then(|held| held.take_delta(subject)) {
+            self.put_delta(subject, *delta, sink);
+        }
+    }
+
+    pub(super) fn put_delta(&mut self, subject: &[u8], mut delta: Delta, sink: &mut impl Sink) {
         if matches!(self.debt(subject), Some(Debt::Lost { .. })) {
             return sink.turn_away(1);
         }

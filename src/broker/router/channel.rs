@@ -14,8 +14,9 @@ use crate::broker::outbox::{Outbox, SessionKey, Touched, Upstream};
 use crate::broker::picture::{Change, Place, Renderings};
 use crate::broker::record::{Record, RunBuffer};
 use crate::market::Encoding;
+use crate::market::view::View;
 
-/// All that decides which records stand for a change.
+/// All that decides which records stand for a change, besides a view.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Style {
     images: Option<Images>,
@@ -78,16 +79,18 @@ impl Channel {
     }
 
     /// Adds the records that stand for a change. With `at_once` they are passed on alone.
+    /// If the sessions have a `view`, `made` says what that shows of the change.
     #[inline]
     pub fn offer(
         &self,
         change: &Change<'_>,
+        view: Option<&View>,
         at_once: bool,
         made: &mut Renderings,
         touched: &mut Touched,
     ) -> Offered {
-        let telling = change.telling(self.style.images);
-        let record = telling.form.map(|form| made.record(change, form, self.style.format));
+        let telling = if view.is_some() { made.telling } else { change.telling(self.style.images) };
+        let record = telling.form.map(|form| made.record(change, form, view, self.style.format));
         let place = change.place();
         let state = &mut *self.state.lock();
         let len = record.map_or(0, |record| record.message.record_len());

@@ -8,10 +8,11 @@ use smallvec::SmallVec;
 use super::channel::Channel;
 use super::routes::{Node, Routes};
 use super::subscription::{Subscription, Way};
+use super::viewers::Viewers;
 use crate::broker::outbox::Touched;
-use crate::broker::picture::{Change, Renderings};
+use crate::broker::picture::{Change, Renderings, Trace, Viewing};
 use crate::broker::record::{Message, Record, Records, Run, RunBuffer};
-use crate::cache::{Cache, Image, Position};
+use crate::cache::{Cache, Effect, Image, Position};
 
 type Nodes<'a> = SmallVec<[&'a Node; 4]>;
 
@@ -21,19 +22,23 @@ struct Takers {
     of_runs: bool,
     of_changes: bool,
     conflating: bool,
+    viewing: bool,
 }
 
 impl Takers {
     #[inline(always)]
     fn with(self, node: &Node) -> Self {
-        let conflating = node.has(Way::Conflated);
+        let viewing = !node.views().is_empty();
+        let conflating = node.has(Way::Conflated) || (viewing && node.has(Way::ConflatedView));
         Self {
             of_runs: self.of_runs || node.has(Way::Run) || node.has(Way::Group),
             of_changes: self.of_changes
                 || conflating
+                || viewing
                 || node.has(Way::Change)
                 || node.has(Way::Channel),
             conflating: self.conflating || conflating,
+            viewing: self.viewing || viewing,
         }
     }
 }
@@ -89,19 +94,25 @@ impl<'a> Audience<'a> {
         self.takers.of_changes
     }
 
-    /// Whether any of them converts or conflates.
+    /// Whether any of them converts, conflates or filters.
     pub fn reads_fields(&self) -> bool {
         let reads = |node: &Node| {
             node.has(Way::Conflated)
                 || node.list(Way::Change).iter().any(|to| to.reads_fields)
                 || node.channels().iter().any(|channel| channel.style.converts())
         };
-        self.nodes().any(reads)
+        self.has_views() || self.nodes().any(reads)
     }
 
     #[inline(always)]
     pub fn conflates(&self) -> bool {
         self.takers.conflating
+    }
+
+    /// Whether any of them has a view, so that a change must be traced.
+    #[inline(always)]
+    pub fn has_views(&self) -> bool {
+        self.takers.viewing
     }
 }
 
@@ -112,6 +123,8 @@ pub struct Fanout<'a> {
     pub audience: Audience<'a>,
     /// The publisher backed off last time, so its next message is passed on alone.
     pub is_careful: bool,
+    /// Of the change that is being offered, if its audience has views.
+    trace: Option<Box<Trace>>,
     run: &'a mut RunBuffer,
     run_size: usize,
     /// They have been offered changes, which they must pass on before the batch ends.
@@ -126,7 +139,12 @@ impl<'a> Fanout<'a> {
         run_size: usize,
     ) -> Self {
         let audience = Audience::default();
-        Self { routes, touched, audience, is_careful: false, run, run_size, channels: Vec::new() }
+        let (trace, channels) = Default::default();
+        Self { routes, touched, audience, is_careful: false, trace, run, run_size, channels }
+    }
+
+    pub fn trace(&mut self) -> &mut Trace {
+        self.trace.get_or_insert_default()
     }
 
     /// Finds the wildcards that match `subject`. Returns what [`crate::trie::Trie::matches`] does.
@@ -195,12 +213,13 @@ impl<'a> Fanout<'a> {
         change: &Change<'_>,
         made: &mut Renderings,
     ) -> bool {
-        let Self { audience, touched, channels, is_careful, .. } = self;
+        let Self { audience, touched, channels, is_careful, trace, .. } = self;
+        let takers = others.unwrap_or(audience);
         let mut accepted = true;
         made.clear();
-        for node in others.unwrap_or(audience).nodes() {
+        for node in takers.nodes() {
             for channel in node.channels() {
-                let offered = channel.offer(change, *is_careful, made, touched);
+                let offered = channel.offer(change, None, *is_careful, made, touched);
                 accepted &= offered.accepted;
                 if offered.must_finish {
                     channels.push(channel);
@@ -214,15 +233,28 @@ impl<'a> Fanout<'a> {
                 }
             }
         }
+        if takers.has_views() {
+            let mut offer = ViewOffer { change, at_once: *is_careful, made, touched, channels };
+            accepted &= offer.make_to_all(takers, trace.get_or_insert_default());
+        }
         touched.work.add_rendered(std::mem::take(&mut made.bytes_made));
         *is_careful &= audience.takers.of_runs || touched.must_wait();
         accepted
     }
 
-    /// Shows the conflating sessions an image that a message is about to change.
-    pub fn show_before(&mut self, image: (&Cache, &Image, Position), made: &mut Renderings) {
-        for to in self.audience.nodes().flat_map(|node| node.list(Way::Conflated)) {
-            to.outbox.look_before(to.session, image, made, &mut self.touched);
+    /// Shows the conflating sessions an image that is about to be changed by a message which they
+    /// cannot hold back. With `is_for_latest`, those that conflate trades can.
+    pub fn show_before(
+        &mut self,
+        image: (&Cache, &Image, Position),
+        is_for_latest: bool,
+        made: &mut Renderings,
+    ) {
+        for node in self.audience.nodes() {
+            let conflating = node.list(Way::Conflated).iter().chain(node.list(Way::ConflatedView));
+            for to in conflating.filter(|to| !(to.latest && is_for_latest)) {
+                to.outbox.look_before(to.session, image, made, &mut self.touched);
+            }
         }
     }
 
@@ -232,6 +264,59 @@ impl<'a> Fanout<'a> {
         for channel in self.channels.drain(..) {
             channel.finish(&mut self.touched);
         }
+    }
+}
+
+/// A change on its way to the sessions that have views.
+struct ViewOffer<'o, 'a> {
+    change: &'o Change<'o>,
+    at_once: bool,
+    made: &'o mut Renderings,
+    touched: &'o mut Touched,
+    /// The channels that the batch must finish.
+    channels: &'o mut Vec<&'a Channel>,
+}
+
+impl<'a> ViewOffer<'_, 'a> {
+    /// Returns false if a session turned it away.
+    #[inline(never)]
+    fn make_to_all(&mut self, audience: &Audience<'a>, trace: &Trace) -> bool {
+        let viewing = Viewing::new(self.change, trace);
+        // A conflating session may hold an image's place, and so must hear that it has gone.
+        let is_removal = self.change.effect() == Some(Effect::Removed);
+        let mut accepted = true;
+        for node in audience.nodes() {
+            self.touched.work.add_lookups(node.views().len());
+            for viewers in node.views() {
+                let telling = viewing.tell(&viewers.lens, viewers.images, self.made);
+                viewers.settle();
+                if is_removal || !telling.is_nothing() {
+                    self.made.telling = telling;
+                    accepted &= self.make_to(viewers);
+                }
+            }
+        }
+        accepted
+    }
+
+    #[inline(never)]
+    fn make_to(&mut self, viewers: &'a Viewers) -> bool {
+        let Self { change, at_once, made, touched, channels } = self;
+        let mut accepted = true;
+        made.clear();
+        for channel in &viewers.members.channels {
+            let offered = channel.offer(change, Some(viewers.lens.view()), *at_once, made, touched);
+            accepted &= offered.accepted;
+            if offered.must_finish {
+                channels.push(channel);
+            }
+        }
+        for to in &viewers.members.others {
+            if to.wants(change.subject, touched.publisher.connection) {
+                accepted &= to.outbox.offer(to.session, change, made, touched);
+            }
+        }
+        accepted
     }
 }
 

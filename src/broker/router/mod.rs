@@ -7,6 +7,7 @@ mod recaps;
 mod reply;
 mod routes;
 mod subscription;
+mod viewers;
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -256,12 +257,16 @@ impl<'a> Router<'a> {
         if fanout.audience.conflates()
             && let (Some((slot, image)), Ok(decoded)) = (before, &read.decoded)
             && matches!(decision, Decision::Merge | Decision::Discard)
-            && !may_conflate(message, decoded, instructions.persistent)
+            && !may_conflate(message, decoded, instructions.persistent, false)
         {
             fanout.show_before(
                 (cache, image, Position::of(number, &locked, slot)),
+                may_conflate(message, decoded, instructions.persistent, true),
                 &mut scratch.made,
             );
+        }
+        if fanout.audience.has_views() {
+            fanout.trace().begin(&mut locked, slot);
         }
         let source = Source { publisher: self.source, now };
         let mut outcome = if cache.settings.arbitrate {
@@ -284,6 +289,9 @@ impl<'a> Router<'a> {
         }
         if !fanout.audience.takes_changes() {
             return true;
+        }
+        if fanout.audience.has_views() {
+            fanout.trace().end(&mut locked, &outcome);
         }
         let read_now;
         let decoded = match &read.decoded {
@@ -352,10 +360,19 @@ impl<'a> Router<'a> {
         let Some(image) = locked.image(slot) else { return };
         let subject = image.subject().to_vec();
         let encoding = image.encoding();
+        let suspicion = image.suspicion();
+        let audience = Audience::of(self.fanout.routes, &subject);
+        // Whoever has put a new image in has traced the old one.
+        if audience.has_views() && effect != Effect::Begun {
+            self.fanout.trace().begin(locked, Some(slot));
+        }
         let mut outcome = Outcome::new(effect, Some(slot), suspect_before);
         match effect {
             Effect::Removed => locked.remove(slot),
-            _ => outcome.suspect_after = image.suspicion(),
+            _ => outcome.suspect_after = suspicion,
+        }
+        if audience.has_views() {
+            self.fanout.trace().end(locked, &outcome);
         }
         let Self { routing, fanout, scratch, to_ask, .. } = self;
         if effect == Effect::Begun {
@@ -373,7 +390,7 @@ impl<'a> Router<'a> {
             cached: Some(cached(cache_number, locked, &outcome, encoding)),
             now: fanout.touched.now,
         };
-        fanout.offer(Some(&Audience::of(fanout.routes, &subject)), &change, &mut scratch.made);
+        fanout.offer(Some(&audience), &change, &mut scratch.made);
     }
 
     /// Puts a saved image into the cache that holds its subject. Returns whether it was taken.
@@ -394,6 +411,9 @@ impl<'a> Router<'a> {
         }
         // A new image says in its headers that it is suspect, so that is no event.
         let before = slot.map_or(image.suspicion(), |slot| locked.image(slot)?.suspicion());
+        if Audience::of(self.fanout.routes, saved.subject).has_views() {
+            self.fanout.trace().begin(&mut locked, slot);
+        }
         let slot = locked.put(slot, image).map_err(refusal)?;
         self.tell(LockedImage { cache_number, locked: &mut locked, slot }, Effect::Begun, before);
         Ok(true)

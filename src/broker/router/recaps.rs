@@ -1,6 +1,7 @@
 //! How often publishers are asked for an image, and the requests that wait for one.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use foldhash::HashMap;
@@ -11,6 +12,7 @@ use crate::broker::record::Pattern;
 use crate::cache::Image;
 use crate::clock::Millis;
 use crate::market::Encoding;
+use crate::market::view::View;
 
 /// The least time between two requests for one subject.
 const SPACING: Millis = 1000;
@@ -35,6 +37,7 @@ pub struct Waiter {
     pub subject: Pattern,
     pub reply: ReplyPath,
     pub format: Option<Encoding>,
+    pub view: Option<Arc<View>>,
     /// An image has come since it asked.
     pub has_image: bool,
     until: Millis,
@@ -87,6 +90,7 @@ impl Recaps {
         subject: &[u8],
         reply: &ReplyPath,
         format: Option<Encoding>,
+        view: Option<Arc<View>>,
         now: Millis,
     ) -> bool {
         if self.waiter_count.load(Relaxed) >= MAX_WAITING {
@@ -98,6 +102,7 @@ impl Recaps {
             subject: subject.clone(),
             reply,
             format,
+            view,
             has_image: false,
             until: now + PATIENCE,
         };

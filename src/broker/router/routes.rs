@@ -9,6 +9,7 @@ use hashbrown::HashTable;
 
 use super::channel::{Channel, Style};
 use super::subscription::{Subscription, Way};
+use super::viewers::Viewers;
 use crate::broker::outbox::Session;
 use crate::broker::reserved::RECAP_PREFIX;
 use crate::trie::Trie;
@@ -30,6 +31,7 @@ pub enum Node {
 pub struct Lists {
     by_way: [Vec<Arc<Subscription>>; Way::COUNT],
     channels: Vec<Arc<Channel>>,
+    views: Vec<Viewers>,
 }
 
 impl Node {
@@ -50,6 +52,11 @@ impl Node {
     #[inline(always)]
     pub fn channels(&self) -> &[Arc<Channel>] {
         if let Self::Many(lists) = self { &lists.channels } else { &[] }
+    }
+
+    #[inline(always)]
+    pub fn views(&self) -> &[Viewers] {
+        if let Self::Many(lists) = self { &lists.views } else { &[] }
     }
 
     #[inline]
@@ -106,6 +113,8 @@ impl Node {
                 }
                 if way == Way::Channel as usize {
                     lists.channels.retain(|channel| channel.remove(subscription.session));
+                } else if way >= Way::View as usize {
+                    lists.views.retain_mut(|viewers| viewers.remove(subscription));
                 }
             }
         }
@@ -171,38 +180,49 @@ impl Routes {
         self.of_subject(subject).into_iter().for_each(visit);
     }
 
-    /// Adds a subscription that is not to go through a channel.
-    pub fn add(&mut self, subscription: &Arc<Subscription>, way: Way) {
+    /// Adds a subscription to its node's list, and returns the node.
+    pub fn add(&mut self, subscription: &Arc<Subscription>, way: Way) -> &mut Node {
         let pattern = &subscription.pattern[..];
         if !is_single(pattern) {
-            return self.patterns.entry(pattern).add(subscription, way);
+            let node = self.patterns.entry(pattern);
+            node.add(subscription, way);
+            return node;
         }
         let hash = hash_of(&self.hasher, pattern);
-        let table = &mut self.subjects[table_of(hash)];
-        if let Some(node) = table.find_mut(hash, |node| node.pattern() == pattern) {
-            return node.add(subscription, way);
-        }
-        let mut node = Node::None;
+        let rehash = |node: &Node| hash_of(&self.hasher, node.pattern());
+        let entry = self.subjects[table_of(hash)].entry(hash, |n| n.pattern() == pattern, rehash);
+        let node = entry.or_insert_with(Node::default).into_mut();
+        self.subject_count += usize::from(matches!(node, Node::None));
         node.add(subscription, way);
-        table.insert_unique(hash, node, |node| hash_of(&self.hasher, node.pattern()));
-        self.subject_count += 1;
+        node
     }
 
     /// Adds a subscription of a session, in the way that its options call for.
     pub fn add_for(&mut self, subscription: &Arc<Subscription>, session: &Session) {
-        let pattern = &subscription.pattern;
-        let suits_channel =
-            !subject::is_literal(pattern) && !subscription.is_restricted.load(Relaxed);
-        let way = Way::of(session.options(), suits_channel);
-        self.add(subscription, way);
+        let options = session.options();
+        let suits_channel = !subject::is_literal(&subscription.pattern)
+            && !subscription.is_restricted.load(Relaxed)
+            && !subscription.no_echo;
+        let way = Way::of(options, suits_channel);
+        let run_size = self.run_size;
+        let node = self.add(subscription, way);
         if way == Way::Channel {
-            let style = Style::of(session.options());
-            let channels = &mut self.patterns.entry(pattern).lists().channels;
-            let known = channels.iter().find(|channel| channel.style == style).cloned();
-            let channel = known
-                .unwrap_or_else(|| channels.push_mut(Channel::new(style, self.run_size)).clone());
-            channel.add(&subscription.outbox, subscription.session);
-            session.set_upstream(channel);
+            join_channel(&mut node.lists().channels, subscription, session, run_size);
+        } else if let Some(view) = &options.view {
+            let views = &mut node.lists().views;
+            let number = views.iter().position(|known| known.suits(options)).unwrap_or_else(|| {
+                let memory = &subscription.outbox.subscriber.shared.memory;
+                views.reserve_exact(usize::from(views.is_empty()));
+                views.push(Viewers::new(view, options.images, memory));
+                views.len() - 1
+            });
+            let Viewers { lens, members, .. } = &mut views[number];
+            session.set_lens(lens.clone());
+            if suits_channel && way == Way::View {
+                join_channel(&mut members.channels, subscription, session, run_size);
+            } else {
+                members.others.push(subscription.clone());
+            }
         }
     }
 
@@ -222,4 +242,18 @@ impl Routes {
             self.subject_count -= 1;
         }
     }
+}
+
+/// Adds a session to the one of `channels` that has its style, which is made if need be.
+fn join_channel(
+    channels: &mut Vec<Arc<Channel>>,
+    subscription: &Subscription,
+    session: &Session,
+    run_size: usize,
+) {
+    let style = Style::of(session.options());
+    let known = channels.iter().find(|channel| channel.style == style).cloned();
+    let channel = known.unwrap_or_else(|| channels.push_mut(Channel::new(style, run_size)).clone());
+    channel.add(&subscription.outbox, subscription.session);
+    session.set_upstream(channel);
 }

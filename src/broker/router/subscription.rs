@@ -20,15 +20,21 @@ pub enum Way {
     Conflated,
     /// Through a channel, with the others that keep the same picture.
     Channel,
+    /// Through a lens, with the others that hold the same view.
+    View,
+    /// The same, and it may have to see the image before the change.
+    ConflatedView,
 }
 
 impl Way {
-    pub const COUNT: usize = 5;
+    pub const COUNT: usize = 7;
 
     /// The way for a session with these options. Channels are for wildcards that may all be heard.
     pub fn of(options: &Options, suits_channel: bool) -> Self {
         match options.images {
             _ if options.takes_messages_unread() => Self::Run,
+            _ if options.view.is_some() && options.conflate.is_some() => Self::ConflatedView,
+            _ if options.view.is_some() => Self::View,
             _ if options.conflate.is_some() => Self::Conflated,
             Some(Images::ThenDeltas | Images::Full) if suits_channel => Self::Channel,
             _ => Self::Change,
@@ -50,6 +56,8 @@ pub struct Subscription {
     pub no_echo: bool,
     /// Its session converts or conflates.
     pub reads_fields: bool,
+    /// Its session conflates trades too.
+    pub latest: bool,
     /// The user may hear only part of the pattern.
     pub is_restricted: AtomicBool,
     delivered: AtomicU64,
@@ -69,6 +77,7 @@ impl Subscription {
             is_plain: false,
             no_echo: false,
             reads_fields: false,
+            latest: false,
             is_restricted: AtomicBool::new(false),
             delivered: AtomicU64::new(0),
             limit: AtomicU64::new(u64::MAX),

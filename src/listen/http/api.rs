@@ -22,6 +22,7 @@ use crate::broker::report::{
 };
 use crate::broker::{Account, Refusal};
 use crate::market::Encoding;
+use crate::market::view::View;
 
 type Answer<T> = Result<Json<T>, ApiError>;
 
@@ -172,6 +173,8 @@ struct Search {
     contains: Option<String>,
     /// Only the suspect ones.
     suspect: Option<bool>,
+    /// Only those whose image matches this expression, such as `wBidSize >= 1000`.
+    r#where: Option<String>,
     /// The `next` of the page before.
     after: Option<String>,
     /// Items on a page: 100 by default, at most 10,000.
@@ -182,23 +185,50 @@ struct Search {
 #[utoipa::path(get, path = "/api/v1/images", params(Search),
     responses((status = 200, body = Page<ImageReport>)))]
 async fn images(caller: Caller, Query(search): Query<Search>) -> Answer<Page<ImageReport>> {
-    let Search { pattern, contains, suspect, after, limit } = search;
+    let Search { pattern, contains, suspect, r#where: filter, after, limit } = search;
     let (suspect, limit) = (suspect.unwrap_or(false), Some(checked_limit(limit)?));
-    let search = ImageSearch { pattern, contains, suspect, after, limit };
+    let search = ImageSearch { pattern, contains, suspect, filter, after, limit };
     let found = caller.ask(move |admin| admin.images(&search)).await?;
     Ok(Json(Page { items: found.images, total: found.total, next: found.next }))
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct ViewQuery {
+    /// In the normal form, which `fields` and `depth` imply.
+    normal: Option<bool>,
+    /// Only these fields, such as `wBidPrice,wAskPrice`.
+    fields: Option<String>,
+    /// Only a book's best levels, this many a side.
+    depth: Option<usize>,
+}
+
+impl ViewQuery {
+    fn view(&self) -> Result<Option<std::sync::Arc<View>>, Refusal> {
+        // The `+` that `$SUB` puts between names is a space in a query string.
+        let names = |list: &str| list.split([',', ' ', '+']).map(String::from).collect::<Vec<_>>();
+        let fields = self.fields.as_deref().map(names);
+        View::if_asked(self.normal == Some(true), fields.as_deref(), self.depth, None)
+            .map_err(|error| Refusal::BadRequest(error.to_string()))
+    }
+}
+
 /// One subject's image as JSON, marked as a reply to `$GET` is.
-#[utoipa::path(get, path = "/api/v1/images/{subject}", params(("subject" = String, Path)),
+#[utoipa::path(get, path = "/api/v1/images/{subject}", params(("subject" = String, Path), ViewQuery),
     responses((status = 200, body = Object, description = "The image's fields", headers(
         ("Tickwell-Cache" = String, description = "`ok` or `suspect`"),
         ("Tickwell-Reason" = String, description = "Why it is suspect"),
     ))))]
-async fn image(caller: Caller, Path(subject): Path<String>) -> Result<Response, ApiError> {
-    let found = caller.ask(move |admin| match admin.image(&subject, Some(Encoding::Json)) {
-        Err(Refusal::NotFound(_)) => Ok(None),
-        other => other.map(Some),
+async fn image(
+    caller: Caller,
+    Path(subject): Path<String>,
+    Query(asked): Query<ViewQuery>,
+) -> Result<Response, ApiError> {
+    let found = caller.ask(move |admin| {
+        match admin.image_in(asked.view()?.as_deref(), &subject, Some(Encoding::Json)) {
+            Err(Refusal::NotFound(_)) => Ok(None),
+            other => other.map(Some),
+        }
     });
     let Some((report, payload)) = found.await? else {
         let error =

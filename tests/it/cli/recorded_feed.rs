@@ -74,7 +74,10 @@ impl Book {
     fn apply(&mut self, message: &Value) {
         let number = message["MdSeqNum"].as_u64().unwrap();
         match message["MdMsgType"] == "BOOK_UPDATE" {
-            true => assert_eq!(number, self.number + 1, "a gap or a repeat"),
+            true => {
+                let count = message["wConflateCount"].as_u64().unwrap_or(1);
+                assert_eq!(number, self.number + count, "a gap or a repeat");
+            }
             false => *self = Self::default(),
         }
         self.number = number;

@@ -18,17 +18,22 @@ fn installed(path: &Path) -> &Path {
     path
 }
 
-fn python(script: &str) -> Command {
+pub fn python(script: &str) -> Command {
     let mut command = Command::new(installed(&repository(".venv/bin/python")));
     command.arg(repository(script));
     command
 }
 
-fn node(script: &str) -> Command {
+pub fn node(script: &str) -> Command {
     installed(&repository("node_modules"));
     let mut command = Command::new("node");
     command.arg(repository(script));
     command
+}
+
+pub fn rust(example: &str) -> Command {
+    let binary = Path::new(env!("CARGO_BIN_EXE_tickwell"));
+    Command::new(installed(&binary.with_file_name("examples").join(example)))
 }
 
 fn printed(process: &mut Process) -> Value {
@@ -139,8 +144,7 @@ fn joins_late(mut example: Command) {
 
 #[test]
 fn the_rust_example_joins_late() {
-    let binary = Path::new(env!("CARGO_BIN_EXE_tickwell"));
-    joins_late(Command::new(installed(&binary.with_file_name("examples/late_joiner"))));
+    joins_late(rust("late_joiner"));
 }
 
 #[test]

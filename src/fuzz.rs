@@ -2,7 +2,7 @@
 
 pub use crate::broker::headers::fuzz as headers;
 pub use crate::broker::options::fuzz as options;
-pub use crate::bus::wire::fuzz as bus;
+pub use crate::bus::fuzz as bus;
 pub use crate::cache::fuzz as image;
 pub use crate::cli::recording::fuzz as recording;
 pub use crate::config::fuzz as config;

@@ -84,6 +84,23 @@ pub fn overlap(left: &[u8], right: &[u8]) -> bool {
     }
 }
 
+/// For two patterns that overlap: the narrowest that covers both, or with `wider` false the one
+/// that matches just what both match.
+pub fn combine(left: &str, right: &str, wider: bool) -> String {
+    let (left, right): (Vec<_>, Vec<_>) = (left.split('.').collect(), right.split('.').collect());
+    let mut tokens = Vec::new();
+    for (at, pair) in left.iter().copied().zip(right.iter().copied()).enumerate() {
+        match pair {
+            (">", _) | (_, ">") if wider => tokens.push(">"),
+            (">", _) => tokens.extend(&right[at..]),
+            (_, ">") => tokens.extend(&left[at..]),
+            ("*", _) | (_, "*") if wider => tokens.push("*"),
+            ("*", token) | (token, _) => tokens.push(token),
+        }
+    }
+    tokens.join(".")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -48,6 +48,13 @@ impl Rights {
         self.grant(subject) == Grant::All
     }
 
+    /// Patterns that together match just those subjects of `pattern` that it may hear.
+    pub fn audible_part(&self, pattern: &str) -> Vec<String> {
+        let rights =
+            self.subscribe.iter().filter(|right| overlap(right.as_bytes(), pattern.as_bytes()));
+        rights.map(|right| crate::subject::combine(right, pattern, false)).collect()
+    }
+
     pub fn grant(&self, pattern: &[u8]) -> Grant {
         let (rights, pattern) = match pattern.strip_prefix(RECAP_PREFIX) {
             Some(subjects) => (&self.publish, subjects),

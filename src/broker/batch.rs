@@ -9,9 +9,12 @@ use super::access::Rights;
 use super::connection::Connection;
 use super::headers::Instructions;
 use super::monitor::Counter;
+use super::outbound::{Held, Outbound};
 use super::outbox::{SessionKey, SlowBacklog, Touched};
+use super::parcel::ItemKind;
 use super::record::Message;
 use super::refusal::Refusal;
+use super::remote::Arrival;
 use super::requests::{Deferred, Request};
 use super::reserved::Reserved;
 use super::router::{ReplyPath, Router};
@@ -31,6 +34,7 @@ pub struct Aftermath {
     pub is_careful: bool,
     /// It has published on a cached subject.
     pub has_fed: bool,
+    pub held: Held,
 }
 
 pub struct Batch<'b, 'r> {
@@ -39,6 +43,8 @@ pub struct Batch<'b, 'r> {
     connection: &'b Connection,
     aftermath: &'b mut Aftermath,
     rights: Guard<Arc<Rights>>,
+    /// Is there if the VPN is on a bus, and the connection is not that bus.
+    outbound: Option<Outbound<'b>>,
     messages: u64,
     bytes: u64,
 }
@@ -71,8 +77,19 @@ impl Batch<'_, '_> {
             vpn.routing.run(&vpn.routing.routes.read(), touched, |router| {
                 router.fanout.is_careful = aftermath.is_careful;
                 let rights = connection.account.rights.load();
-                let mut batch =
-                    Batch { router, vpn, connection, aftermath, rights, messages: 0, bytes: 0 };
+                let carrier = vpn.routing.carrier.get().filter(|_| !connection.hello.is_bus);
+                let outbound =
+                    carrier.map(|bus| Outbound::new(&**bus, connection.id, aftermath.held));
+                let mut batch = Batch {
+                    router,
+                    vpn,
+                    connection,
+                    aftermath,
+                    rights,
+                    outbound,
+                    messages: 0,
+                    bytes: 0,
+                };
                 let result = publish(&mut batch);
                 batch.finish();
                 result
@@ -82,7 +99,8 @@ impl Batch<'_, '_> {
         result
     }
 
-    fn finish(self) {
+    fn finish(mut self) {
+        self.outbound.iter_mut().for_each(Outbound::send);
         self.aftermath.is_careful = self.router.fanout.is_careful;
         self.aftermath.has_fed |= self.router.has_fed;
         if self.messages > 0 {
@@ -107,12 +125,27 @@ impl Batch<'_, '_> {
         self.messages += 1;
         self.bytes += message.payload.len() as u64;
         // Most messages need nothing but their route, and no copy of them is made on this way.
-        let is_bare = message.headers.is_empty() && message.reply.is_empty();
+        let is_bare =
+            message.headers.is_empty() && message.reply.is_empty() && self.outbound.is_none();
         if is_bare && !message.subject.starts_with(b"$") && self.route(message.subject).is_ok() {
             self.router.pass_on(message, Instructions::NONE);
             return Ok(());
         }
         self.publish_any(message)
+    }
+
+    /// Publishes a message that the bus has brought.
+    #[inline]
+    pub fn publish_from_bus(
+        &mut self,
+        message: Message<'_>,
+        arrival: Arrival,
+    ) -> Result<(), Refusal> {
+        self.router.publish_as(arrival.publisher, arrival.line);
+        self.router.published = Some(arrival.published);
+        let result = self.publish(message);
+        self.router.published = None;
+        result
     }
 
     /// Checks a subject that is not the broker's own, and finds its subscriptions and its cache.
@@ -154,6 +187,7 @@ impl Batch<'_, '_> {
             return self.publish_reserved(reserved, message);
         }
         self.route(message.subject)?;
+        self.check_crossing(&message)?;
         if instructions.persistent {
             self.publish_persistent(message, instructions);
             return Ok(());
@@ -161,8 +195,36 @@ impl Batch<'_, '_> {
         if !message.reply.is_empty() && self.connection.hello.no_responders {
             self.check_responders(message);
         }
-        self.router.pass_on(message, instructions);
+        self.pass_on(message, instructions);
         Ok(())
+    }
+
+    /// Refuses a message that the bus should carry and cannot. Every node then lacks it alike.
+    #[inline]
+    fn check_crossing(&mut self, message: &Message<'_>) -> Result<(), Refusal> {
+        let Some(outbound) = &mut self.outbound else { return Ok(()) };
+        let refusal = outbound.carrier.admit(message).err();
+        let Some(refusal) = refusal.filter(|_| outbound.carrier.carries(message.subject)) else {
+            return Ok(());
+        };
+        let published = self.router.miss(message.subject, outbound.next_published());
+        outbound.add(ItemKind::Refused, Message::new(message.subject, &[]), published);
+        Err(refusal)
+    }
+
+    /// As [`Router::pass_on`], and to the bus if that carries the message.
+    fn pass_on(&mut self, message: Message<'_>, instructions: Instructions) -> bool {
+        let mut outbound = self.outbound.as_mut().filter(|to| to.carrier.carries(message.subject));
+        if let Some(outbound) = &mut outbound {
+            self.router.published = Some(outbound.next_published());
+        }
+        let accepted = self.router.pass_on(message, instructions);
+        if let Some(outbound) = outbound
+            && let Some(published) = self.router.published.take()
+        {
+            outbound.add(ItemKind::Carried, message, published);
+        }
+        accepted
     }
 
     fn reply_path(&self, reply: &[u8]) -> ReplyPath {
@@ -173,7 +235,7 @@ impl Batch<'_, '_> {
     fn publish_persistent(&mut self, message: Message<'_>, instructions: Instructions) {
         let reply = self.reply_path(message.reply);
         let message = Message { reply: &[], ..message };
-        let turned_away = !self.router.pass_on(message, instructions);
+        let turned_away = !self.pass_on(message, instructions);
         let Router { fanout, scratch, .. } = &mut *self.router;
         self.vpn.durables.store(
             message,
@@ -187,6 +249,10 @@ impl Batch<'_, '_> {
 
     /// Tells a requester that asked to be told when nobody will hear its request.
     fn check_responders(&mut self, request: Message<'_>) {
+        // A node cannot tell who listens on the bus.
+        if self.outbound.as_ref().is_some_and(|bus| bus.carrier.carries(request.subject)) {
+            return;
+        }
         let fanout = &mut self.router.fanout;
         if fanout.audience.subscriptions().any(|to| to.is_selective()) {
             // The run may hold the last message that some subscription wants.
@@ -216,6 +282,8 @@ impl Batch<'_, '_> {
             Reserved::Ack(numbers) => self.acknowledge(numbers, message.reply),
             Reserved::Get(_) | Reserved::Cache(_) | Reserved::Admin(_) => {
                 self.router.fanout.flush(false);
+                // Another node may be asked, and must have what this client published before.
+                self.outbound.iter_mut().for_each(Outbound::send);
                 let reply = self.reply_path(message.reply);
                 let request =
                     Request { vpn: self.vpn, connection: self.connection, message, reply };

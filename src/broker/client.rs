@@ -113,6 +113,7 @@ impl Client {
     /// Waits as long as the last batch has earned, and finishes a long request. The connection's
     /// writer must run meanwhile. This is not cancel-safe.
     pub async fn wait(&mut self) {
+        let began = (self.must_wait() && self.vpn.remote.get().is_some()).then(clock::nanos);
         if std::mem::take(&mut self.aftermath.must_yield) {
             tokio::task::yield_now().await;
         }
@@ -126,6 +127,9 @@ impl Client {
         while std::mem::take(&mut self.aftermath.journal_is_behind) {
             tokio::time::sleep(Duration::from_millis(1)).await;
             self.aftermath.journal_is_behind = self.vpn.durables.is_behind();
+        }
+        if let Some(began) = began {
+            self.aftermath.held.note(began, clock::nanos());
         }
     }
 

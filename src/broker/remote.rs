@@ -4,12 +4,15 @@ use std::sync::Arc;
 
 use super::access::Account;
 use super::headers::Instructions;
+use super::order::{Head, Order, Published, Verdict};
+use super::outbound::Carrier;
 use super::record::Message;
-use super::report::{EventReport, Health, InstanceReport};
-use super::router::{LockedImage, ReplyPath, Router};
+use super::report::{BusState, EventReport, Health, InstanceReport};
+use super::router::{LockedImage, ReplyPath, Router, ordering};
 use crate::cache::{Effect, Image, Problem, Reason, Source};
+use crate::clock::Nanos;
 
-pub trait Remote: Send + Sync {
+pub trait Remote: Carrier {
     /// Offers a local client's `$GET` or `$CACHE` request. Returns true if the link will see to the
     /// replies. It runs on a routing thread with the routes locked, so it may only queue the work.
     fn take_request(
@@ -22,7 +25,12 @@ pub trait Remote: Send + Sync {
     /// A local client has subscribed to recap requests, so its disconnection would matter.
     fn note_recap_listener(&self);
 
+    /// Has the other nodes remove the images of `patterns` from before `now`. It waits for the disk.
+    fn share_deletion(&self, patterns: &[String], now: Nanos);
+
     fn health(&self) -> Health;
+
+    fn state(&self) -> BusState;
 
     /// Every instance that is known, this node's included.
     fn instances(&self) -> Vec<InstanceReport>;
@@ -31,40 +39,72 @@ pub trait Remote: Send + Sync {
     fn events(&self) -> Vec<EventReport>;
 }
 
+/// Who published a message that the bus carries, and when.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    /// What images remember: another node, or a connection to this one.
+    pub publisher: u64,
+    /// The connection, on whichever node.
+    pub line: u64,
+    pub published: Published,
+}
+
 /// A peer's image, and what it takes to bring it up to date.
 pub struct Adoption<'a> {
     pub cache_number: usize,
     pub image: Image,
-    /// The messages since, each with its publisher. Plain subscribers have had them already.
-    pub later: Vec<(u64, Message<'a>)>,
+    pub head: Head,
+    /// The peer may have missed messages until then.
+    pub blind_until: Nanos,
+    /// The messages since, or `None` for one that could not be carried or read. Plain subscribers
+    /// have had them already.
+    pub later: Vec<(Arrival, Option<Message<'a>>)>,
     /// Whether `later` is known to begin just where the image ends.
-    pub continuous: bool,
+    pub is_continuous: bool,
 }
 
 impl Adoption<'_> {
     /// Puts the image in place of one that is suspect or absent, and tells those who hold it.
-    pub fn carry_out(self, router: &mut Router<'_>) -> Result<(), Problem> {
-        let Self { cache_number, mut image, later, continuous } = self;
+    pub fn carry_out(self, router: &mut Router<'_>, order: &Order) -> Result<(), Problem> {
+        let Self { cache_number, image, mut head, blind_until, later, mut is_continuous } = self;
         let cache = &router.routing.shared.caches.all[cache_number];
-        let (mut locked, slot) = cache.lock(image.subject());
+        let subject = image.subject().to_vec();
+        let (mut locked, slot) = cache.lock(&subject);
         let before = slot.and_then(|slot| locked.image(slot)).map(Image::suspicion);
         if before == Some(None) {
             return Ok(());
         }
-        if !continuous {
-            image.suspect(Reason::BusLoss);
-        }
+        router.trace_replacement(&subject, &mut locked, slot);
         let mut slot = Some(locked.put(slot, image)?);
-        for (publisher, Message { subject, headers, payload, .. }) in later {
+        for (Arrival { publisher, published, .. }, message) in later {
+            let Some(Message { headers, payload, .. }) = message else {
+                is_continuous = false;
+                continue;
+            };
             let source = Source { publisher, now: router.now() };
+            let scratch = &mut *router.scratch;
             let version = Instructions::read(headers, true).map_or(2, |i| i.payload_version);
-            let (read, decision) =
-                cache.read(subject, payload, version, &mut router.scratch.packed);
-            let outcome = locked.apply(slot, &read, decision, source, &mut router.scratch.spare);
+            let (read, decision) = cache.read(&subject, payload, version, &mut scratch.packed);
+            if cache.settings.arbitrate && locked.has_applied(slot, &read, decision) {
+                continue;
+            }
+            let verdict = match ordering::shape(cache, &read, decision) {
+                Some(_) if order.was_deleted_since(&subject, &published) => Verdict::Superseded,
+                Some(shape) => head.take(&published, shape, order.own, blind_until),
+                None => Verdict::InOrder,
+            };
+            let outcome = ordering::obey(verdict, decision, (&mut locked, slot), |locked| {
+                locked.apply(slot, &read, decision, source, &mut scratch.spare)
+            });
             slot = outcome.slot.filter(|_| outcome.effect != Effect::Removed);
         }
+        order.with_head(&subject, |own| match own.is_ahead_of(&head) {
+            // This node has had a later image, from a node that the peer did not hear in time.
+            true => is_continuous = false,
+            false => *own = head,
+        });
         let Some(slot) = slot else { return Ok(()) };
-        if !continuous {
+        if !is_continuous {
             locked.change(slot, |image| image.suspect(Reason::BusLoss));
         }
         // A new image says in its headers that it is suspect, so that is no event.

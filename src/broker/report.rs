@@ -22,6 +22,14 @@ pub enum Health {
     Stopped,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum BusState {
+    Connected,
+    /// This node reaches no nats-server, and so knows nothing of the other nodes.
+    CutOff,
+}
+
 /// One VPN's totals. Memory and disk are the whole node's.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Stats {
@@ -30,6 +38,8 @@ pub struct Stats {
     pub version: String,
     pub uptime_seconds: u64,
     pub health: Health,
+    /// Null if the VPN has no bus.
+    pub bus: Option<BusState>,
     pub connections: u64,
     pub subscriptions: u64,
     pub sessions: u64,
@@ -143,7 +153,8 @@ pub struct InstanceReport {
     pub node: String,
     pub cluster: String,
     pub distributed_cache: String,
-    /// `serving`, `copying`, `stopped`, or `silent` when it has not been heard from.
+    /// `serving`, `copying`, `stopped`, `silent` when it has not been heard from, or `unknown`
+    /// while the node that reports is itself cut off.
     pub state: String,
     pub subjects: u64,
     pub suspect: u64,

@@ -89,6 +89,7 @@ impl Vpn {
                 routes: RwLock::new(Routes::new(rules.run)),
                 recaps: Recaps::default(),
                 run_size: rules.run,
+                carrier: OnceLock::new(),
             },
             rules,
             resources,
@@ -110,6 +111,16 @@ impl Vpn {
 
     pub fn flow(&self) -> &settings::Flow {
         &self.rules.flow
+    }
+
+    /// Has `remote` carry messages to and from other nodes from now on.
+    pub fn join_bus(&self, remote: Arc<dyn Remote>) {
+        _ = self.routing.carrier.set(remote.clone());
+        _ = self.remote.set(remote);
+    }
+
+    pub fn has_connection(&self, id: u64) -> bool {
+        self.connections.lock().contains_key(&id)
     }
 
     pub fn health(&self) -> Health {
@@ -142,16 +153,9 @@ impl Vpn {
         self.act_on(&self.routing.routes.read(), now, act)
     }
 
-    /// Runs `first`, then `act` with its result, and lets no client publish from the start of the
-    /// one to the end of the other. `first` may pull from a session, but must not publish.
-    pub fn without_publishers<T, U>(
-        &self,
-        first: impl FnOnce() -> T,
-        act: impl FnOnce(T, &mut Router<'_>) -> U,
-    ) -> U {
-        let routes = self.routing.routes.write();
-        let found = first();
-        self.act_on(&routes, clock::now(), |router| act(found, router))
+    /// As [`Self::maintain`], while no client is in the middle of publishing.
+    pub fn without_publishers<T>(&self, act: impl FnOnce(&mut Router<'_>) -> T) -> T {
+        self.act_on(&self.routing.routes.write(), clock::now(), act)
     }
 
     fn act_on<T>(&self, routes: &Routes, now: Millis, act: impl FnOnce(&mut Router<'_>) -> T) -> T {
@@ -201,6 +205,26 @@ impl Vpn {
     /// Marks suspect each image that `wanted` picks, as [`Self::act_on_images`] finds them.
     pub fn mark_suspect(&self, reason: Reason, wanted: impl Fn(&Cache, &Image) -> bool) -> u64 {
         self.act_on_images(wanted, |router, image| router.mark(image, reason))
+    }
+
+    /// Marks suspect the images that rely on a publisher that `is_lost`, as [`Self::mark_suspect`] does.
+    pub fn lose_publishers(&self, reason: Reason, is_lost: impl Fn(u64) -> bool) -> u64 {
+        let mut marked = 0;
+        let may_rely =
+            |cache: &Cache, image: &Image| cache.settings.arbitrate || is_lost(image.publisher);
+        self.act_on_images(may_rely, |router, at| {
+            at.locked.lose_lines(at.slot, |publisher, _| is_lost(publisher));
+            if at.locked.image(at.slot).is_some_and(|image| is_lost(image.publisher)) {
+                marked += 1;
+                router.mark(at, reason);
+            }
+        });
+        marked
+    }
+
+    /// Removes each image that `wanted` picks, as [`Self::act_on_images`] finds them.
+    pub fn remove_images(&self, wanted: impl Fn(&Cache, &Image) -> bool) -> u64 {
+        self.act_on_images(wanted, |router, image| router.remove(image))
     }
 
     /// Appends the records of the images that `wanted` picks, from `from` until there are about

@@ -2,30 +2,31 @@
 
 use std::collections::VecDeque;
 
-use super::wire::{OriginId, Progress};
+use super::wire::Progress;
 use crate::broker::Message;
+use crate::broker::remote::Arrival;
 
-/// Past this many bytes a subject's new message pushes out its oldest.
-const KEPT_BYTES: usize = 128 << 20;
-/// Past this many, which takes ever more subjects, the copy is given up.
-const MAX_BYTES: usize = 256 << 20;
+/// One subject's messages are applied under one lock, so past this its oldest are pushed out.
+const MAX_TRAIL_BYTES: usize = 4 << 20;
 
 pub struct Entry {
-    pub publisher: OriginId,
+    pub arrival: Arrival,
     /// Its number, if it came through a node.
     pub place: Option<Progress>,
     headers_len: usize,
-    bytes: Box<[u8]>,
+    /// `None` for a message that could not be carried or read.
+    bytes: Option<Box<[u8]>>,
 }
 
 impl Entry {
-    pub fn message<'a>(&'a self, subject: &'a [u8]) -> Message<'a> {
-        let (headers, payload) = self.bytes.split_at(self.headers_len);
-        Message { headers, ..Message::new(subject, payload) }
+    pub fn message<'a>(&'a self, subject: &'a [u8]) -> Option<Message<'a>> {
+        let (headers, payload) = self.bytes.as_ref()?.split_at(self.headers_len);
+        Some(Message { headers, ..Message::new(subject, payload) })
     }
 
+    /// A queue may have room for twice its entries.
     fn footprint(&self) -> usize {
-        size_of::<Self>() + self.bytes.len()
+        2 * size_of::<Self>() + self.bytes.as_ref().map_or(0, |bytes| bytes.len())
     }
 }
 
@@ -33,34 +34,65 @@ impl Entry {
 #[derive(Default)]
 pub struct Trail {
     pub entries: VecDeque<Entry>,
+    pub bytes: usize,
     shortened: bool,
 }
 
-#[derive(Default)]
 pub struct History {
     trails: hashbrown::HashMap<Vec<u8>, Trail>,
     bytes: usize,
+    max_bytes: usize,
 }
 
 impl History {
-    pub fn add(&mut self, message: Message<'_>, publisher: OriginId, place: Option<Progress>) {
+    /// Past half of `max_bytes`, a subject's new message pushes out its oldest. Past all of them,
+    /// which takes ever more subjects, nothing more is kept.
+    pub fn new(max_bytes: usize) -> Self {
+        Self { trails: Default::default(), bytes: 0, max_bytes }
+    }
+
+    /// `message` is `None` if it could not be carried or read.
+    pub fn add(
+        &mut self,
+        subject: &[u8],
+        message: Option<Message<'_>>,
+        arrival: Arrival,
+        place: Option<Progress>,
+    ) {
         if self.has_overflowed() {
             return;
         }
-        let trail = self.trails.entry_ref(message.subject).or_default();
+        let trail = self.trails.entry_ref(subject).or_default();
         if trail.entries.is_empty() {
-            self.bytes += message.subject.len() + 4 * size_of::<Entry>();
-        } else if let Some(oldest) = trail.entries.pop_front_if(|_| self.bytes > KEPT_BYTES) {
-            (self.bytes, trail.shortened) = (self.bytes - oldest.footprint(), true);
+            trail.entries.reserve_exact(1);
+            self.bytes += subject.len() + 2 * size_of::<(Vec<u8>, Trail)>();
         }
-        let bytes = [message.headers, message.payload].concat().into();
-        let entry = Entry { publisher, place, headers_len: message.headers.len(), bytes };
+        let entry = Entry {
+            arrival,
+            place,
+            headers_len: message.map_or(0, |message| message.headers.len()),
+            bytes: message.map(|message| [message.headers, message.payload].concat().into()),
+        };
+        let mut to_free = if self.bytes > self.max_bytes / 2 { entry.footprint() } else { 0 };
+        while (to_free > 0 || trail.bytes > MAX_TRAIL_BYTES)
+            && let Some(oldest) = trail.entries.pop_front()
+        {
+            to_free = to_free.saturating_sub(oldest.footprint());
+            self.bytes -= oldest.footprint();
+            trail.bytes -= oldest.footprint();
+            trail.shortened = true;
+        }
         self.bytes += entry.footprint();
+        trail.bytes += entry.footprint();
         trail.entries.push_back(entry);
     }
 
+    pub fn footprint(&self) -> usize {
+        self.bytes
+    }
+
     pub fn has_overflowed(&self) -> bool {
-        self.bytes > MAX_BYTES
+        self.bytes > self.max_bytes
     }
 
     pub fn trail(&self, subject: &[u8]) -> Option<&Trail> {
@@ -98,6 +130,24 @@ pub fn held_by_sequence(last: Option<u64>, seqs: &[Option<u64>]) -> Option<usize
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::broker::order::{Evidence, Published};
+
+    fn arrival() -> Arrival {
+        let evidence = Evidence::Prompt;
+        let published = Published { id: Default::default(), span: Default::default(), evidence };
+        Arrival { publisher: 0, line: 0, published }
+    }
+
+    #[test]
+    fn large_messages_push_out_small_ones_by_their_bytes() {
+        let mut history = History::new(1 << 20);
+        for payload in [vec![0; 10], vec![0; 50_000]] {
+            for _ in 0..5000 {
+                history.add(b"a", Some(Message::new(b"a", &payload)), arrival(), None);
+            }
+        }
+        assert!(history.footprint() < 600_000, "{}", history.footprint());
+    }
 
     #[test]
     fn the_feeds_numbers_place_an_image_only_where_there_is_no_doubt() {
@@ -114,9 +164,9 @@ mod tests {
 
     #[test]
     fn the_nodes_numbers_place_an_image_unless_two_origins_crossed() {
-        let mut history = History::default();
+        let mut history = History::new(1 << 20);
         for place in [(0, 1, 10), (0, 2, 7), (0, 1, 12)] {
-            history.add(Message::new(b"a", b""), place.1, Some(place));
+            history.add(b"a", None, arrival(), Some(place));
         }
         let held = |one, two| history.trail(b"a").unwrap().held_at(&[(0, 1, one), (0, 2, two)]);
         assert_eq!([held(9, 6), held(11, 7), held(12, 9)], [Some(0), Some(2), Some(3)]);

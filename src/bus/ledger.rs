@@ -1,20 +1,22 @@
-//! The numbers by which loss on the bus is found. These rules do no I/O.
+//! The numbers by which loss on the bus is found, and what is known of each other node.
 //!
 //! A node numbers what it sends in each lane that any node reads, and its beats repeat the last
 //! numbers. So a reader misses neither a gap nor a lost last message, whatever the feed numbers.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 
-use super::patterns::overlap;
-use super::wire::{Beat, LaneId, OriginId, Progress, checksum};
-use crate::clock::Millis;
-use crate::subject;
+use super::clocks::PeerClock;
+use super::patterns::{covers, overlap};
+use super::stamp::LaneId;
+use super::wire::{Beat, Progress, checksum};
+use crate::broker::order::OriginId;
+use crate::clock::{MILLISECOND, Nanos};
 
+pub const BEAT_INTERVAL: Nanos = 250 * MILLISECOND;
 /// A node that has not been heard for this long may have sent something that was lost.
-pub const SILENCE: Millis = 3000;
+pub const SILENCE: Nanos = 3000 * MILLISECOND;
 /// How long a silent node is still listed.
-const MEMORY: Millis = 3_600_000;
+const MEMORY: Nanos = 3_600_000 * MILLISECOND;
 const MAX_ORIGINS: usize = 1024;
 /// Lanes numbered for other nodes' sake.
 const MAX_FOREIGN_LANES: usize = 256;
@@ -28,33 +30,76 @@ struct Lane {
 pub struct Origin {
     /// The last number received in each of this node's lanes.
     received: Vec<u64>,
-    pub heard: Millis,
+    pub heard: Nanos,
     pub silent: bool,
     /// Nothing of it has come since it was last found silent.
     written_off: bool,
     pub beat: Option<Beat>,
     /// This node has been connected ever since that beat.
     follows_beats: bool,
+    pub clock: PeerClock,
+    /// It missed a beat between these times, so what it sends for a while after may be that old.
+    lapse: Option<(Nanos, Nanos)>,
+}
+
+impl Origin {
+    fn note_heard(&mut self, now: Nanos) {
+        if now > self.heard + 2 * BEAT_INTERVAL {
+            self.lapse = Some((self.lapse.map_or(self.heard, |(from, _)| from), now));
+        }
+        self.heard = now;
+    }
+
+    /// Takes it for silent. Returns false if that is nothing new.
+    fn write_off(&mut self) -> bool {
+        self.silent = true;
+        !std::mem::replace(&mut self.written_off, true)
+    }
+
+    /// Since when its messages may have been held up. This is for a node that gives no times.
+    pub fn delayed_since(&self) -> Option<Nanos> {
+        self.lapse.map(|(from, _)| from)
+    }
+
+    /// Whether it runs version 0.1.0.
+    pub fn gives_no_times(&self) -> bool {
+        self.beat.as_ref().is_some_and(|beat| beat.time.is_none())
+    }
+}
+
+/// How a message's number stands to those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Receipt {
+    Due,
+    /// Others are missing before it. It is due when it is offered again.
+    Gap,
+    /// That message has come already, so some client of the bus has reused its stamp.
+    Reused,
+    /// Its origin was never heard. If that is a live node, its next beat shows the loss.
+    Unknown,
 }
 
 /// What a beat shows.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Findings {
-    /// The sender may not know of this node.
-    pub is_new: bool,
+    /// The sender may not know of this node, or of its clock.
+    pub wants_beat: bool,
+    /// The sender was silent, and has sent all that it had kept.
+    pub is_back: bool,
     pub lanes_with_loss: Vec<usize>,
     /// Beats went missing while both nodes were connected, so the bus itself had a gap.
     pub bus_gap: bool,
     /// The subjects that the sender fed cannot be trusted.
     pub distrust: bool,
+    pub clock_jumped: bool,
 }
 
+/// Names the limit that was met.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Full(pub &'static str);
 
 pub struct Ledger {
     pub id: OriginId,
-    stamp_start: String,
     /// This node's own come first.
     lanes: Vec<Lane>,
     own_lanes: usize,
@@ -63,11 +108,10 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(space: u32, id: OriginId, lanes: &[String]) -> Self {
+    pub fn new(id: OriginId, lanes: &[String]) -> Self {
         let lane = |p: &String| Lane { id: checksum(p), pattern: p.clone(), sent: 0 };
         Self {
             id,
-            stamp_start: format!("{space:x} {id:x}"),
             lanes: lanes.iter().map(lane).collect(),
             own_lanes: lanes.len(),
             sent: 0,
@@ -79,28 +123,30 @@ impl Ledger {
         self.lanes[lane].id
     }
 
-    pub fn own_lane(&self, id: LaneId) -> Option<usize> {
+    fn own_lane(&self, id: LaneId) -> Option<usize> {
         self.lanes[..self.own_lanes].iter().position(|lane| lane.id == id)
     }
 
-    /// For a message that has no place in any lane.
-    pub fn bare_stamp(&self) -> String {
-        self.stamp_start.clone()
+    /// No subject is in more lanes than this, as no two of one node's lanes overlap.
+    pub fn most_lanes_of_a_subject(&self) -> usize {
+        1 + self.lanes.len() - self.own_lanes
     }
 
-    /// Numbers a message. Returns its stamp, and its place in this node's own lane.
-    pub fn stamp(&mut self, subject: &[u8]) -> (String, Option<Progress>) {
-        let (mut stamp, mut own) = (String::with_capacity(64), None);
-        stamp.push_str(&self.stamp_start);
+    /// Numbers a message in each lane that it is in. Returns its place in this node's own lane.
+    #[inline]
+    pub fn number(
+        &mut self,
+        subject: &[u8],
+        mut note: impl FnMut(LaneId, u64),
+    ) -> Option<Progress> {
+        let mut own = None;
         self.sent += 1;
-        for lane in &mut self.lanes {
-            if subject::covers(lane.pattern.as_bytes(), subject) {
-                lane.sent += 1;
-                _ = write!(stamp, " {:x}={:x}", lane.id, lane.sent);
-                own.get_or_insert((lane.id, self.id, lane.sent));
-            }
+        for lane in self.lanes.iter_mut().filter(|lane| covers(&lane.pattern, subject)) {
+            lane.sent += 1;
+            note(lane.id, lane.sent);
+            own.get_or_insert((lane.id, self.id, lane.sent));
         }
-        (stamp, own)
+        own
     }
 
     /// Leaves a gap in every lane, for messages that were dropped before they were numbered.
@@ -129,7 +175,7 @@ impl Ledger {
         Ok(())
     }
 
-    fn origin(&mut self, id: OriginId, now: Millis) -> Result<&mut Origin, Full> {
+    fn origin(&mut self, id: OriginId, now: Nanos) -> Result<&mut Origin, Full> {
         if self.origins.len() >= MAX_ORIGINS && !self.origins.contains_key(&id) {
             let silent = self.origins.iter().filter(|(_, origin)| origin.silent);
             let oldest = silent.min_by_key(|(_, origin)| origin.heard).map(|(&id, _)| id);
@@ -142,61 +188,117 @@ impl Ledger {
             written_off: false,
             beat: None,
             follows_beats: false,
+            clock: PeerClock::default(),
+            lapse: None,
         }))
     }
 
-    /// Notes a numbered message, and returns whether it is the one that was due.
-    pub fn receive(&mut self, lane: usize, id: OriginId, number: u64, now: Millis) -> bool {
-        self.origin(id, now).is_ok_and(|origin| {
-            (origin.heard, origin.written_off) = (now, false);
-            std::mem::replace(&mut origin.received[lane], number).checked_add(1) == Some(number)
-        })
+    /// Notes a numbered message.
+    #[inline]
+    pub fn receive(&mut self, lane: usize, id: OriginId, number: u64, now: Nanos) -> Receipt {
+        let origin = match self.origins.get_mut(&id) {
+            Some(origin) => origin,
+            None if number != 1 => return Receipt::Unknown,
+            None => match self.origin(id, now) {
+                Ok(origin) => origin,
+                Err(_) => return Receipt::Unknown,
+            },
+        };
+        let last = origin.received[lane];
+        if number <= last {
+            return Receipt::Reused;
+        } else if number - 1 > last {
+            origin.received[lane] = number - 1;
+            return Receipt::Gap;
+        }
+        origin.received[lane] = number;
+        origin.written_off = false;
+        origin.note_heard(now);
+        Receipt::Due
+    }
+
+    /// Whether an origin is known to number all that it sends in a lane.
+    pub fn numbers_in(&self, lane: usize, id: OriginId) -> bool {
+        let beat = self.origins.get(&id).and_then(|origin| origin.beat.as_ref());
+        beat.is_some_and(|beat| beat.sent.iter().any(|&(id, _)| id == self.lane_id(lane)))
     }
 
     /// Takes a beat, once every message that came before it has been received.
-    pub fn hear(&mut self, beat: Beat, now: Millis) -> Result<Findings, Full> {
+    pub fn hear(&mut self, beat: Beat, now: Nanos) -> Result<Findings, Full> {
         let sent = beat.sent.iter().filter_map(|&(id, sent)| Some((self.own_lane(id)?, sent)));
         let sent: Vec<_> = sent.collect();
+        let lead = beat.leads.iter().find(|&&(id, _)| id == self.id).map(|&(_, lead)| lead);
         let origin = self.origin(beat.origin, now)?;
         let last = origin.beat.as_ref().filter(|last| last.connection == beat.connection);
+        let has_reconnected = last.is_none() && origin.beat.is_some();
+        let is_back = origin.silent && !beat.backlog;
         let mut found = Findings {
-            is_new: last.is_none(),
+            wants_beat: last.is_none() || !origin.follows_beats || is_back,
+            is_back,
             bus_gap: origin.follows_beats
                 && last.is_some_and(|last| last.number.wrapping_add(1) != beat.number),
-            // A backlog may have overwritten what a publisher has since sent by another way.
-            distrust: (origin.silent && !beat.backlog) || (beat.leaving && beat.publishers_listen),
+            // Without times, a backlog may have overwritten what was since sent by another way.
+            distrust: (beat.time.is_none() && (is_back || has_reconnected))
+                || (beat.leaving && beat.publishers_listen),
+            clock_jumped: beat.time.is_some_and(|sent| origin.clock.hear(sent, lead, now).is_err()),
             lanes_with_loss: Vec::new(),
         };
         for (lane, sent) in sent {
-            if origin.received[lane] < sent {
-                origin.received[lane] = sent;
+            if std::mem::replace(&mut origin.received[lane], sent) < sent {
                 found.lanes_with_loss.push(lane);
             }
         }
+        origin.note_heard(now);
+        origin.lapse.take_if(|(_, until)| !beat.backlog && now >= *until + BEAT_INTERVAL / 2);
         origin.silent = beat.leaving || (origin.silent && beat.backlog);
-        origin.written_off |= beat.leaving;
-        origin.written_off &= origin.silent;
-        (origin.heard, origin.follows_beats, origin.beat) = (now, true, Some(beat));
+        origin.written_off = origin.silent && (origin.written_off || beat.leaving);
+        origin.follows_beats = true;
+        origin.beat = Some(beat);
         Ok(found)
     }
 
+    /// For this node's beat: how far its clock can be ahead of each other node's.
+    pub fn leads(&self, now: Nanos) -> Vec<(OriginId, i64)> {
+        let heard = self.origins.iter().filter(|(_, origin)| !origin.written_off);
+        heard.filter_map(|(&id, origin)| Some((id, origin.clock.own_lead(now)?))).collect()
+    }
+
+    pub fn clock(&self, id: OriginId) -> PeerClock {
+        self.origins.get(&id).map(|origin| origin.clock).unwrap_or_default()
+    }
+
+    /// If `beat` is the first of a node that has run before, writes off the earlier runs.
+    /// Returns those that had not been found silent yet.
+    pub fn end_earlier_runs(&mut self, beat: &Beat) -> Option<Vec<OriginId>> {
+        if self.origins.get(&beat.origin).is_some_and(|origin| origin.beat.is_some()) {
+            return None;
+        }
+        let mut ended = None;
+        for (&id, origin) in &mut self.origins {
+            if origin.beat.as_ref().is_some_and(|last| last.node == beat.node) {
+                ended.get_or_insert_with(Vec::new).extend(origin.write_off().then_some(id));
+            }
+        }
+        ended
+    }
+
     /// Returns the origins that have just turned silent.
-    pub fn expire(&mut self, now: Millis) -> Vec<OriginId> {
+    pub fn expire(&mut self, now: Nanos) -> Vec<OriginId> {
         self.origins.retain(|_, origin| now < origin.heard + MEMORY);
         let overdue = self.origins.iter_mut().filter(|(_, origin)| now >= origin.heard + SILENCE);
-        let fresh = overdue.filter_map(|(&id, origin)| {
-            origin.silent = true;
-            (!std::mem::replace(&mut origin.written_off, true)).then_some(id)
-        });
-        fresh.collect()
+        overdue.filter_map(|(&id, origin)| origin.write_off().then_some(id)).collect()
     }
 
     /// This node could not listen for a while, which says nothing about the others.
-    pub fn excuse_silence(&mut self, now: Millis) {
-        for origin in self.origins.values_mut() {
-            origin.follows_beats = false;
-            origin.heard = if origin.silent { origin.heard } else { now };
+    pub fn excuse_silence(&mut self, now: Nanos) {
+        for origin in self.origins.values_mut().filter(|origin| !origin.silent) {
+            origin.note_heard(now);
         }
+    }
+
+    /// This node has reconnected, so the beats that it missed show no gap in the bus.
+    pub fn excuse_missed_beats(&mut self) {
+        self.origins.values_mut().for_each(|origin| origin.follows_beats = false);
     }
 
     pub fn is_silent(&self, id: OriginId) -> bool {
@@ -222,12 +324,14 @@ impl Ledger {
     }
 
     /// Takes a peer's word for origins that this node never heard, so that it notes their silence.
-    pub fn learn_origins(&mut self, progress: &[Progress], now: Millis) {
+    pub fn learn_origins(&mut self, progress: &[Progress], now: Nanos) {
         let is_new = |id| id != self.id && !self.origins.contains_key(&id);
         let new: Vec<_> = progress.iter().filter(|&&(_, id, _)| is_new(id)).collect();
         for &(lane, id, number) in new {
-            if let Some(lane) = self.own_lane(lane) {
-                self.receive(lane, id, number, now);
+            if let Some(lane) = self.own_lane(lane)
+                && let Ok(origin) = self.origin(id, now)
+            {
+                origin.received[lane] = number;
             }
         }
     }
@@ -237,11 +341,11 @@ impl Ledger {
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::wire::{DIRECT, Stamp};
     use super::*;
+    use crate::broker::order::DIRECT;
 
     fn pair() -> (Ledger, Ledger) {
-        (Ledger::new(0, DIRECT + 1, &["md.>".into()]), Ledger::new(0, DIRECT + 2, &["md.a".into()]))
+        (Ledger::new(DIRECT + 1, &["md.>".into()]), Ledger::new(DIRECT + 2, &["md.a".into()]))
     }
 
     fn beat(from: &Ledger, number: u64) -> Beat {
@@ -257,11 +361,14 @@ mod tests {
             let ((mut sender, mut reader), mut found) = (pair(), false);
             sender.learn_lanes(&["md.a".into()]).unwrap();
             for &(is_ours, is_lost) in &messages {
-                let (stamp, _) = sender.stamp(if is_ours { b"md.a" } else { b"md.b" });
-                if is_ours && !is_lost {
-                    let number = Stamp::read(&stamp, reader.lane_id(0)).unwrap().number.unwrap();
-                    found |= !reader.receive(0, sender.id, number, 0);
-                }
+                let origin = sender.id;
+                sender.number(if is_ours { b"md.a" } else { b"md.b" }, |lane, number| {
+                    if lane == reader.lane_id(0) && !is_lost {
+                        while reader.receive(0, origin, number, 0) == Receipt::Gap {
+                            found = true;
+                        }
+                    }
+                });
             }
             found |= !reader.hear(beat(&sender, 1), 0).unwrap().lanes_with_loss.is_empty();
             prop_assert_eq!(found, messages.contains(&(true, true)));
@@ -271,7 +378,7 @@ mod tests {
     #[test]
     fn what_was_sent_before_a_lane_was_known_counts_as_lost() {
         let (mut sender, mut reader) = pair();
-        sender.stamp(b"md.a");
+        sender.number(b"md.a", |_, _| ());
         sender.learn_lanes(&["md.a".into()]).unwrap();
         assert_eq!(reader.hear(beat(&sender, 1), 0).unwrap().lanes_with_loss, [0]);
     }
@@ -284,7 +391,7 @@ mod tests {
         };
         let gaps = [(1, 1), (1, 2), (1, 4), (2, 9)].map(|(c, n)| gap(&mut reader, c, n));
         assert_eq!(gaps, [false, false, true, false]);
-        reader.excuse_silence(0);
+        reader.excuse_missed_beats();
         assert!(!gap(&mut reader, 2, 20));
     }
 
@@ -299,7 +406,7 @@ mod tests {
     }
 
     #[test]
-    fn a_silent_origin_is_distrusted_again_after_its_backlog() {
+    fn a_silent_origin_that_gives_no_times_is_distrusted_again_after_its_backlog() {
         let (sender, mut reader) = pair();
         reader.hear(beat(&sender, 1), 0).unwrap();
         assert!(reader.expire(SILENCE - 1).is_empty());

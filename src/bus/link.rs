@@ -1,357 +1,442 @@
-//! The link's task: what it waits for, and what it makes of time, beats and reconnects.
+//! The link as a whole: bytes and the time go in, and bytes come out. It does no I/O.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use async_nats::Subscriber;
+use serde::Deserialize;
 use serde_json::json;
-use tokio::sync::mpsc;
-use tokio::time::MissedTickBehavior;
-use tokio_util::task::AbortOnDropHandle;
 
-use super::instance::Instance;
-use super::ledger::{Full, Ledger, SILENCE};
-use super::view::View;
-use super::wire::{Beat, DIRECT, OriginId};
-use super::{Input, Shared};
-use crate::broker::options::Options;
-use crate::broker::{Client, EVENT_PREFIX, Hello, RECAP_PREFIX, Session, is_reserved};
-use crate::cache::Reason;
-use crate::clock::{self, Millis};
-use crate::settings::{Flow, MIB};
+use super::admission::Admission;
+use super::announcements::{self, Announcements};
+use super::asking::Asking;
+use super::cluster::Cluster;
+use super::copying::Copying;
+use super::inside::{self, Listener};
+use super::instance::{Instance, SETTLE};
+use super::intake::{Gap, Intake};
+use super::ledger::{BEAT_INTERVAL, SILENCE};
+use super::mail::Request;
+use super::nats::Connection;
+use super::nats::protocol::{self, Malformed, Operation, Parsed};
+use super::sender::Sender;
+use super::shared::{Shared, refuse};
+use super::subscriptions::{Role, Subscriptions};
+use super::wire::{Beat, DeletionList};
+use crate::broker::order::Deletion;
+use crate::broker::{Charge, Client, Counter, Message, Refusal, Vpn};
+use crate::clock::{self, MILLISECOND, Nanos};
 use crate::subject;
 
-pub const TICK: Duration = Duration::from_millis(50);
-const BEAT_INTERVAL: Millis = 250;
-/// Bytes of messages kept for a bus that is away or slow. Past them the oldest are dropped.
-const MAX_UNSENT: u64 = 32 * MIB;
-const LEAVING_PATIENCE: Duration = Duration::from_secs(2);
-const INPUTS_AT_ONCE: usize = 256;
+/// How often [`Link::tick`] must be called.
+pub const TICK: Nanos = 50 * MILLISECOND;
+/// Bytes of messages published under one hold of the routes.
+const BATCH_BYTES: usize = 128 << 10;
+/// The least time between two sendings of all deletions.
+const DELETIONS_INTERVAL: Nanos = 2 * BEAT_INTERVAL;
+/// More than a deletion takes as JSON, apart from its pattern.
+const DELETION_LEN: usize = 200;
 
 pub struct Link {
-    pub(super) shared: Arc<Shared>,
-    pub(super) client: Client,
-    pub(super) exports: Session,
-    /// Messages taken from `exports` so far.
-    pub(super) exported: u64,
-    /// `exports` still holds what was published while the node was cut off.
-    pub(super) backlog: bool,
-    pub(super) lanes: Vec<Subscriber>,
-    /// At least this many of the messages received no longer wait in `lanes`.
-    pub(super) dealt_with: u64,
-    pub(super) ledger: Ledger,
-    /// In the order of the VPN's caches.
-    pub(super) instances: Vec<Instance>,
-    inputs: mpsc::Receiver<Input>,
-    connection: Option<u64>,
+    cluster: Cluster,
+    /// Publishes what comes from the bus.
+    pub client: Client,
+    /// Hears this node's events and recap requests.
+    pub listener: Listener,
+    announcements: Announcements,
+    subscriptions: Subscriptions,
+    sender: Sender,
+    connection: Option<Connection>,
+    /// Connections made so far.
+    connections: u64,
     beats: u64,
-    next_beat: Millis,
-    _tasks: [AbortOnDropHandle<()>; 3],
+    next_beat: Nanos,
+    next_deletions: Nanos,
+    last_run: Nanos,
+    /// Holds a message's headers while it is published.
+    scratch: Vec<u8>,
+    charge: Charge,
 }
 
 impl Link {
-    pub(super) async fn open(
-        shared: Arc<Shared>,
-        inputs: mpsc::Receiver<Input>,
-    ) -> anyhow::Result<Self> {
-        let id = (getrandom::u64()? | DIRECT).max(DIRECT + 1);
-        let (bus, own_lanes) = (&shared.connection.client, &shared.carried.lanes);
-        let recaps = own_lanes.iter().map(|lane| format!("{}{lane}", subject::text(RECAP_PREFIX)));
-        let voice: Vec<_> = recaps.chain([format!("{}>", subject::text(EVENT_PREFIX))]).collect();
-        let (mut lanes, mut control) = (Vec::new(), Vec::new());
-        for lane in own_lanes {
-            lanes.push(bus.subscribe(lane.clone()).await?);
-        }
-        let internal =
-            [format_args!("beat"), format_args!("to.{id:x}.*")].map(|s| shared.internal(s));
-        for subject in internal.into_iter().chain(voice.clone()) {
-            control.push(bus.subscribe(subject).await?);
-        }
-        let mut client = shared.connect_inside();
-        let flow = Flow {
-            max_connection_buffer_size: MAX_UNSENT,
-            store_message_to_disk: false,
-            drop_oldest_message: true,
-            enable_publisher_slowdown: false,
-            ..Flow::default()
-        };
-        let exports =
-            client.open(b"bus"[..].into(), "bus", Some(Options::default()), Some(flow))?;
-        for pattern in own_lanes.iter().chain(&voice) {
-            client.follow(&exports, pattern.as_bytes())?;
-        }
-        let (reading, writing, name) =
-            (shared.clone(), shared.clone(), &shared.vpn.resources.node_name);
-        let asked = shared.internal(format_args!("ask.node.{name}.>"));
-        let _tasks = [
-            spawn(async move { reading.pass_on(control, |m| Some(Input::Control(m))).await }),
-            spawn(async move { writing.connection.write(&writing.vpn).await }),
-            shared.take_requests(vec![format!("$CACHE.{name}"), asked]),
-        ];
-        let caches = 0..shared.vpn.caches().all.len();
-        let link = Self {
-            ledger: Ledger::new(shared.space, id, own_lanes),
-            instances: caches.map(|n| Instance::new(&shared, n, clock::now())).collect(),
-            shared: shared.clone(),
+    pub fn new(vpn: &Arc<Vpn>, shared: &Arc<Shared>, now: Nanos) -> Result<Self, Refusal> {
+        let cluster = Cluster::new(vpn, shared, now);
+        let announced = announcements::patterns(&shared.carried);
+        let mut client = inside::connect(vpn);
+        Ok(Self {
+            listener: Listener::new(&mut client, &announced)?,
             client,
-            exports,
-            exported: 0,
-            dealt_with: 0,
-            backlog: false,
-            lanes,
-            inputs,
+            announcements: Announcements::default(),
+            subscriptions: subscriptions(&cluster, announced),
+            sender: Sender::new(&cluster),
             connection: None,
+            connections: 0,
             beats: 0,
             next_beat: 0,
-            _tasks,
-        };
-        link.show();
-        Ok(link)
+            next_deletions: 0,
+            last_run: now,
+            scratch: Vec::new(),
+            charge: Charge::new(&vpn.resources.memory),
+            cluster,
+        })
     }
 
-    pub async fn run(mut self) {
-        let (shared, connection) = (self.shared.clone(), self.client.connection().clone());
-        let (mut ticks, mut inputs, mut turn) = (tokio::time::interval(TICK), Vec::new(), 0);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
-            let may_send = self.connection.is_some() && shared.connection.has_room();
-            let (lanes, turn) = (&mut self.lanes, &mut turn);
-            let arrival = std::future::poll_fn(|context| Self::poll_lanes(lanes, turn, context));
-            tokio::select! {
-                () = shared.context.stop.cancelled() => return self.leave().await,
-                (lane, message) = arrival => {
-                    self.import(lane, Some(message)).await;
-                    self.check_connection().await;
-                    tokio::task::yield_now().await;
+    /// A server has accepted the login.
+    pub fn connect(&mut self, max_payload: usize, now: Nanos) {
+        self.cluster.vpn.monitor().raise("bus", || json!({"state": "connected"}));
+        self.cluster.shared.change_admission(|admission| admission.max_payload = max_payload);
+        self.cluster.shared.change_admission(Admission::forget_denials);
+        self.connection = Some(Connection::new(max_payload, now));
+        self.connections += 1;
+        self.next_beat = now;
+        self.sender.has_backlog = true;
+        self.subscriptions.reset();
+        self.cluster.note_connected(now);
+    }
+
+    pub fn disconnect(&mut self, now: Nanos) {
+        self.cluster
+            .vpn
+            .monitor()
+            .raise("bus", || json!({"state": "disconnected", "cut_off": true}));
+        self.connection = None;
+        self.cluster.note_disconnected(now);
+    }
+
+    pub fn connection(&mut self) -> Option<&mut Connection> {
+        self.connection.as_mut()
+    }
+
+    /// Takes the whole operations at the start of `input`, or fewer if [`Self::client`] must wait
+    /// first. Returns how many bytes it has used.
+    pub fn receive(&mut self, input: &[u8], now: Nanos) -> Result<usize, Malformed> {
+        self.wake(now);
+        let mut rest = input;
+        while !self.client.must_wait()
+            && let Some(connection) = &mut self.connection
+        {
+            connection.note_heard(now);
+            let Parsed::Whole(operation, len) = protocol::parse(rest)? else { break };
+            match operation {
+                Operation::Message { sid, message } => {
+                    match self.subscriptions.role(sid, message.subject) {
+                        Some(Role::Lane(_) | Role::Refusals | Role::Announcements) => {
+                            self.publish(&mut rest, now);
+                            continue;
+                        }
+                        role => self.take_control(role, message, now),
+                    }
                 }
-                () = connection.outbox.wait(), if may_send => self.export_some(),
-                () = shared.connection.drained.notified(), if !may_send => {}
-                _ = self.inputs.recv_many(&mut inputs, INPUTS_AT_ONCE) => self.take(&mut inputs).await,
-                _ = ticks.tick() => self.tick().await,
+                Operation::Info(json) => self.take_info(json),
+                Operation::Error(text) => {
+                    self.take_error(subject::text(text).trim_matches('\''), now)
+                }
+                Operation::Ping => connection.send(b"PONG\r\n"),
+                Operation::Pong => connection.take_pong(),
+                Operation::Ok => {}
             }
+            rest = &rest[len..];
+        }
+        Ok(input.len() - rest.len())
+    }
+
+    /// Publishes the messages at the start of `input` that are for local clients, in one batch.
+    fn publish(&mut self, input: &mut &[u8], now: Nanos) {
+        let Self { cluster, client, announcements, subscriptions, scratch, .. } = self;
+        let caught_up_to = self.connection.as_ref().map_or(0, |connection| connection.caught_up_to);
+        let mut intake = Intake::new(cluster, caught_up_to, now);
+        let enough = input.len().saturating_sub(BATCH_BYTES);
+        let ended = client.batch(clock::to_millis(now), |batch| {
+            while let Ok(Parsed::Whole(Operation::Message { sid, message }, len)) =
+                protocol::parse(input)
+            {
+                match subscriptions.role(sid, message.subject) {
+                    Some(Role::Lane(lane)) => intake.take(lane, message, batch, scratch)?,
+                    Some(Role::Refusals) => intake.take_refusal(message, batch)?,
+                    Some(Role::Announcements) => {
+                        announcements.take(message, intake.cluster, batch, now)
+                    }
+                    _ => break,
+                }
+                *input = &input[len..];
+                if input.len() <= enough || batch.must_wait() {
+                    break;
+                }
+            }
+            Ok(())
+        });
+        let taken = intake.taken;
+        cluster.vpn.monitor().add(Counter::BusIn, taken);
+        if let Err(Gap(lane)) = ended {
+            cluster.lose_in_lane(lane, now);
         }
     }
 
-    async fn take(&mut self, inputs: &mut Vec<Input>) {
-        self.catch_up().await;
-        self.check_connection().await;
-        let (now, mut requests) = (clock::now(), Vec::new());
-        for input in inputs.drain(..) {
-            match input {
-                Input::Control(message) => self.control(&message, now),
-                Input::Request(request) => requests.push(request),
+    fn take_control(&mut self, role: Option<Role>, message: Message<'_>, now: Nanos) {
+        let Message { subject, payload, .. } = message;
+        let cluster = &mut self.cluster;
+        let read = match role {
+            Some(Role::Beats) => {
+                serde_json::from_slice(payload).map(|beat| cluster.hear(beat, now))
             }
-        }
-        self.answer(requests, now).await;
-    }
-
-    fn control(&mut self, message: &async_nats::Message, now: Millis) {
-        let payload = &message.payload;
-        let read = match message.subject.rsplit('.').next() {
-            _ if is_reserved(message.subject.as_bytes()) => return self.import_voice(message, now),
-            Some("beat") => serde_json::from_slice(payload).map(|beat| self.hear(beat, now)),
-            Some("copy") => serde_json::from_slice(payload).map(|r| self.answer_page_request(&r)),
-            _ => return self.take_piece(payload, now),
+            Some(Role::Deletions) => {
+                serde_json::from_slice(payload).map(|list| cluster.take_deletions(list, now))
+            }
+            Some(Role::Copies) => match self.copying() {
+                Some(mut copying) if subject.ends_with(b".copy") => {
+                    serde_json::from_slice(payload).map(|request| copying.answer(&request))
+                }
+                Some(mut copying) => return copying.take_piece(payload, now),
+                None => return,
+            },
+            Some(Role::Requests(_)) => {
+                let asking = Asking { vpn: &cluster.vpn, shared: &cluster.shared };
+                return Request::from_bus(&message)
+                    .into_iter()
+                    .for_each(|request| asking.post(request));
+            }
+            Some(Role::Answers) => return cluster.shared.mail.deliver(&message),
+            _ => {
+                return refuse(
+                    cluster.vpn.monitor(),
+                    subject,
+                    "it came on another subject's subscription",
+                );
+            }
         };
         if let Err(error) = read {
-            self.shared.refuse(&message.subject, &error.to_string());
+            refuse(self.cluster.vpn.monitor(), subject, &error.to_string());
         }
     }
 
-    fn hear(&mut self, beat: Beat, now: Millis) {
-        let (origin, node, leaving) = (beat.origin, beat.node.clone(), beat.leaving);
-        let is_token = |name: &str| subject::is_literal(name.as_bytes()) && !name.contains('.');
-        let names_are_tokens =
-            is_token(&node) && beat.instances.iter().all(|i| is_token(&i.cluster));
-        if origin <= DIRECT || origin == self.ledger.id || !names_are_tokens {
-            return self.shared.refuse("", "a beat is malformed");
-        }
-        let monitor = self.shared.vpn.monitor();
-        let limit = |Full(limit)| monitor.limit(limit, || json!({"peer": node}));
-        self.ledger.learn_lanes(&beat.lanes).unwrap_or_else(limit);
-        let Ok(found) = self.ledger.hear(beat, now).map_err(limit) else { return };
-        if found.is_new {
-            self.beat(false, now);
-        }
-        found.lanes_with_loss.into_iter().for_each(|lane| self.lose_in_lane(lane, now));
-        if found.bus_gap {
-            self.distrust(DIRECT, Reason::BusLoss, json!({"state": "gap", "peer": node}));
-        }
-        if found.distrust {
-            let (reason, state) =
-                if leaving { (Reason::PublisherGone, "left") } else { (Reason::BusLoss, "back") };
-            self.distrust(origin, reason, json!({"state": state, "peer": node}));
-        }
-        self.show();
+    fn copying(&mut self) -> Option<Copying<'_>> {
+        let connection = self.connection.as_mut()?;
+        Some(Copying { cluster: &mut self.cluster, sender: &mut self.sender, connection })
     }
 
-    /// Marks the images whose last message came from `publisher`.
-    fn distrust(&mut self, publisher: OriginId, reason: Reason, mut detail: serde_json::Value) {
-        let vpn = &self.shared.vpn;
-        detail["suspect"] =
-            vpn.mark_suspect(reason, |_, image| image.publisher == publisher).into();
-        vpn.monitor().raise("bus", || detail);
-        self.instances.iter_mut().for_each(|instance| instance.restart_copy(clock::now()));
-    }
-
-    /// Whether something has happened that [`Self::check_connection`] will take for a loss.
-    pub(super) fn may_have_lost(&self) -> bool {
-        let connection = &self.shared.connection;
-        connection.current() != self.connection || connection.reports.dropped.load(Relaxed)
-    }
-
-    /// Marks the images, and answers nothing until [`Self::check_connection`] has seen to the rest.
-    pub(super) fn suspend(&self) {
-        if self.shared.last_tick.swap(0, Relaxed) != 0 {
-            self.instances.iter().filter(|i| !i.lanes.is_empty()).for_each(Instance::distrust);
+    /// A server whose settings are reloaded may say that it has another limit.
+    fn take_info(&mut self, json: &[u8]) {
+        #[derive(Deserialize)]
+        struct Info {
+            max_payload: usize,
+        }
+        if let (Ok(Info { max_payload }), Some(connection)) =
+            (serde_json::from_slice(json), &mut self.connection)
+        {
+            connection.max_payload = max_payload;
+            self.cluster.shared.change_admission(|admission| admission.max_payload = max_payload);
         }
     }
 
-    /// Notices a reconnect, a drop inside the client library, or that this process stood still.
-    async fn check_connection(&mut self) {
-        let (shared, now) = (self.shared.clone(), clock::now());
-        let (current, last) = (shared.connection.current(), self.connection);
-        let cause = if current != last {
-            let state = if current.is_some() { "connected" } else { "disconnected" };
-            shared.vpn.monitor().raise("bus", || json!({"state": state}));
-            state
-        } else if shared.connection.reports.dropped.swap(false, Relaxed) {
-            "slow-consumer"
-        } else if current.is_some() && now >= shared.last_tick.load(Relaxed) + SILENCE {
-            "stalled"
-        } else {
-            return shared.last_tick.store(now, Relaxed);
-        };
-        self.suspend();
-        // An image from before the loss must not clear its mark.
-        self.catch_up().await;
-        let now = clock::now();
-        self.connection = current;
-        self.client.connection().outbox.set_writable(current.is_some());
-        self.backlog = self.exports.gauges(now).is_some_and(|gauges| gauges.messages > 0);
-        let may_have_peer = |i: &Instance, ledger: &Ledger| {
-            current.is_some() && (current != last || i.best_peer(ledger, now).is_some())
-        };
-        self.lose(cause, |_| true, may_have_peer, now);
-        if current.is_none() {
-            let waiting = self.instances.iter_mut().filter(|i| i.recovery.is_some());
-            waiting.for_each(|instance| instance.serve(cause, now));
-            self.show();
+    /// The server closes the connection after any error but one of rights or limits.
+    fn take_error(&mut self, error: &str, now: Nanos) {
+        self.cluster.vpn.monitor().raise("bus", || json!({"state": "error", "error": error}));
+        if let Some(quoted) = error.strip_prefix("Permissions Violation for Publish to ") {
+            self.cluster
+                .shared
+                .change_admission(|admission| admission.deny(quoted.trim_matches('"').as_bytes()));
+        } else if error.to_lowercase().contains("subscription") {
+            self.subscriptions.deny(error, now);
+            self.heed_denials(now);
         }
-        self.ledger.excuse_silence(clock::now());
-        shared.last_tick.store(clock::now(), Relaxed);
     }
 
-    pub(super) fn lose_in_lane(&mut self, lane: usize, now: Millis) {
-        let has_peer = |i: &Instance, ledger: &Ledger| i.best_peer(ledger, now).is_some();
-        self.lose("gap", |instance| instance.lanes.contains(&lane), has_peer, now);
-    }
-
-    fn lose(
-        &mut self,
-        cause: &str,
-        is_hit: impl Fn(&Instance) -> bool,
-        may_have_peer: impl Fn(&Instance, &Ledger) -> bool,
-        now: Millis,
-    ) {
-        let is_hit = |instance: &Instance| !instance.lanes.is_empty() && is_hit(instance);
-        for instance in self.instances.iter_mut().filter(|instance| is_hit(instance)) {
-            instance.lose(cause, may_have_peer(instance, &self.ledger), now);
-        }
-        self.show();
-        self.instances.iter().filter(|instance| is_hit(instance)).for_each(Instance::distrust);
-        self.next_beat = now;
-    }
-
-    async fn tick(&mut self) {
-        // Beats that wait in the inbox are no silence.
-        let (now, waiting) = (clock::now(), self.inputs.len());
-        let mut inputs = (0..waiting).map_while(|_| self.inputs.try_recv().ok()).collect();
-        self.take(&mut inputs).await;
-        if self.connection.is_none() {
-            return;
-        }
-        for id in self.ledger.expire(now) {
-            let node = self.ledger.origins[&id].beat.as_ref().map(|beat| beat.node.clone());
-            self.distrust(id, Reason::BusLoss, json!({"state": "silent", "peer": node}));
-        }
-        let was_recovering = self.recovering();
-        for number in 0..self.instances.len() {
-            if !self.backlog {
-                self.instances[number].choose(&self.ledger, now);
-            }
-            while self.advance_copy(number, clock::now()) && clock::now() < now + BEAT_INTERVAL {
-                tokio::task::yield_now().await;
-                self.catch_up().await;
+    /// An instance loses messages for as long as it is denied its lanes, or the beats that count them.
+    fn heed_denials(&mut self, now: Nanos) {
+        for number in 0..self.cluster.instances.len() {
+            let instance = &mut self.cluster.instances[number];
+            let mut needed =
+                instance.lanes.iter().flat_map(|&lane| [Role::Lane(lane), Role::Beats]);
+            let is_denied = needed.any(|role| self.subscriptions.is_denied(role));
+            if std::mem::replace(&mut instance.is_denied, is_denied) != is_denied {
+                let cause = if is_denied { "denied" } else { "granted" };
+                self.cluster.lose(cause, now, |instance| instance.number == number);
             }
         }
-        if now >= self.next_beat || self.recovering() != was_recovering {
+    }
+
+    /// Notices that this process has stood still.
+    fn wake(&mut self, now: Nanos) {
+        let still = now.saturating_sub(self.last_run);
+        if still >= 2 * BEAT_INTERVAL {
+            self.excuse_silence(now);
+        }
+        if still >= SILENCE && self.connection.is_some() {
+            self.cluster.lose("stalled", now, |_| true);
+        }
+        self.last_run = now;
+    }
+
+    /// What the others have sent meanwhile is still unread.
+    fn excuse_silence(&mut self, now: Nanos) {
+        self.cluster.ledger.excuse_silence(now);
+        self.connection.iter_mut().for_each(|connection| connection.note_heard(now));
+    }
+
+    /// Returns false if the server has been silent for so long that the connection must be closed.
+    #[must_use]
+    pub fn tick(&mut self, now: Nanos) -> bool {
+        self.wake(now);
+        if !self.cluster.is_on_the_bus {
+            self.cluster.distrust_departed_publishers();
+        }
+        let Some(connection) = &mut self.connection else { return true };
+        if !connection.keep_alive(now) {
+            return false;
+        }
+        // By then the others know this node's clock, and have subscribed if they reconnected too.
+        if !self.cluster.is_on_the_bus && now >= connection.opened + SETTLE {
+            self.cluster.is_on_the_bus = true;
+            self.cluster.shared.cut_off_publishers.lock().clear();
+            self.cluster.vpn.ask_afresh(clock::to_millis(now));
+            self.cluster.has_news = true;
+            self.sender.send_some(&mut self.cluster, connection, now);
+        }
+        self.heed_denials(now);
+        self.cluster.note_silence(now);
+        let were_serving = self.serving();
+        for number in 0..self.cluster.instances.len() {
+            if !self.sender.has_backlog {
+                self.cluster.instances[number].choose(&self.cluster.ledger, now);
+            }
+            self.copying().into_iter().for_each(|mut copying| copying.ask_for_page(number));
+        }
+        self.cluster.has_news |= self.serving() != were_serving;
+        true
+    }
+
+    fn serving(&self) -> Vec<bool> {
+        self.cluster.instances.iter().map(Instance::serves_others).collect()
+    }
+
+    /// Does a short share of what waits to be done, and fills the connection's output. It must
+    /// follow every other call. Returns whether more could be done at once.
+    pub fn work(&mut self, now: Nanos) -> bool {
+        if std::mem::take(&mut self.cluster.has_walked) {
+            // The time that it took is no stall, and no silence of the others.
+            if now >= self.last_run + BEAT_INTERVAL {
+                self.excuse_silence(now);
+            }
+            self.last_run = now;
+        }
+        self.wake(now);
+        let mut has_more =
+            self.listener.take(now, |message| announcements::send(message, &self.cluster));
+        if self.announcements.has_due(now) && !self.client.must_wait() {
+            self.client
+                .batch(clock::to_millis(now), |batch| self.announcements.release(batch, now));
+            has_more = true;
+        }
+        for number in 0..self.cluster.instances.len() {
+            let has_adopted =
+                self.copying().is_some_and(|mut copying| copying.advance(number, now));
+            self.cluster.has_news |= has_adopted && self.cluster.instances[number].serves_others();
+            has_more |= has_adopted;
+        }
+        self.fill_output(now);
+        let held = self.cluster.instances.iter().map(Instance::footprint).sum::<usize>();
+        self.charge.set(held + self.connection.as_ref().map_or(0, Connection::footprint));
+        self.cluster.shared.last_run.store(now, Relaxed);
+        has_more
+    }
+
+    fn fill_output(&mut self, now: Nanos) {
+        let Self { cluster, subscriptions, sender, connection: Some(connection), .. } = self else {
+            // Their askers will have given up.
+            return drop(self.cluster.shared.outgoing.take_replies());
+        };
+        let is_beat_due = std::mem::take(&mut cluster.has_news) || now >= self.next_beat;
+        if is_beat_due {
+            let wanted = |role| match role {
+                Role::Requests(Some(number)) => cluster.instances[number].serves_others(),
+                _ => true,
+            };
+            subscriptions.keep(wanted, connection, now);
+        }
+        if connection.has_room() {
+            connection.send(&cluster.shared.outgoing.take_replies());
+        }
+        if cluster.is_on_the_bus {
+            sender.send_some(cluster, connection, now);
+            self.send_deletions(now);
+        }
+        if is_beat_due {
             self.beat(false, now);
-            self.show();
+            self.cluster.show();
         }
     }
 
-    fn recovering(&self) -> Vec<bool> {
-        self.instances.iter().map(|instance| instance.recovery.is_some()).collect()
-    }
-
-    fn beat(&mut self, leaving: bool, now: Millis) {
-        let Some(connection) = self.connection else { return };
-        (self.beats, self.next_beat) = (self.beats + 1, now + BEAT_INTERVAL);
-        let on_the_bus = self.instances.iter().filter(|instance| !instance.lanes.is_empty());
+    fn beat(&mut self, leaving: bool, now: Nanos) {
+        let Some(connection) = &mut self.connection else { return };
+        self.beats += 1;
+        self.next_beat = now + BEAT_INTERVAL;
         let beat = Beat {
-            origin: self.ledger.id,
-            node: self.shared.vpn.resources.node_name.clone(),
-            connection,
+            connection: self.connections,
             number: self.beats,
-            lanes: self.shared.carried.lanes.clone(),
-            sent: self.ledger.sent(),
-            backlog: self.backlog,
+            backlog: self.sender.has_backlog && !leaving,
             leaving,
-            publishers_listen: self.shared.publishers_listen.load(Relaxed),
-            instances: on_the_bus.map(Instance::standing).collect(),
+            ..self.cluster.beat(now)
         };
-        let subject = self.shared.internal(format_args!("beat"));
-        self.shared.connection.send(subject, None, json!(beat).to_string().into());
+        let subject = self.cluster.shared.internal("beat");
+        let json = serde_json::to_vec(&beat).expect("a beat is plain data");
+        connection.publish(Message::new(subject.as_bytes(), &json));
     }
 
-    /// Brings the view up to date.
-    fn show(&self) {
-        let (own, name) =
-            (self.instances.iter().map(Instance::standing), &self.shared.vpn.resources.node_name);
-        let view = View::new(self.connection.is_some(), own.collect(), name, &self.ledger);
-        self.shared.view.store(Arc::new(view));
-    }
-
-    async fn leave(mut self) {
-        if self.connection.is_some() {
-            // Clients are cut off by now, but may have been in the middle of a batch.
-            let vpn = self.shared.vpn.clone();
-            vpn.without_publishers(|| self.export_all(), |(), _| ());
-            self.beat(true, clock::now());
-            _ = tokio::time::timeout(LEAVING_PATIENCE, self.shared.connection.flush()).await;
+    /// Sends those that were just made here, or all of them if some node lacks any.
+    fn send_deletions(&mut self, now: Nanos) {
+        let Some(connection) = &mut self.connection else { return };
+        let mut known = self.cluster.shared.deletions.lock();
+        let mut deletions = std::mem::take(&mut known.unsent);
+        if std::mem::take(&mut self.cluster.deletions_differ) && now >= self.next_deletions {
+            self.next_deletions = now + DELETIONS_INTERVAL;
+            deletions = known.all().cloned().collect();
+        }
+        drop(known);
+        // JSON at most doubles a pattern.
+        let len = |deletion: &Deletion| DELETION_LEN + 2 * deletion.pattern.len();
+        let Some(longest) = deletions.iter().map(len).max() else { return };
+        let subject = self.cluster.shared.internal("deletions");
+        for part in deletions.chunks((connection.max_payload / longest).max(1)) {
+            let list = DeletionList { origin: self.cluster.ledger.id, deletions: part.into() };
+            connection
+                .publish(Message::new(subject.as_bytes(), json!(list).to_string().as_bytes()));
         }
     }
-}
 
-impl Shared {
-    /// A client whose plain session gets the broker's replies.
-    pub(super) fn connect_inside(&self) -> Client {
-        Client::inside(
-            &self.vpn,
-            Hello {
-                protocol: "bus",
-                name: "bus".into(),
-                no_echo: true,
-                reply_tag: Some(b"reply"[..].into()),
-                is_bus: true,
-                ..Hello::default()
-            },
-        )
+    /// Puts all that is queued into the output, and a last beat.
+    pub fn leave(&mut self, now: Nanos) {
+        // Clients are cut off by now, but may have been in the middle of a batch.
+        self.cluster.vpn.without_publishers(|_| ());
+        while self.listener.take(now, |message| announcements::send(message, &self.cluster)) {}
+        if let Some(connection) = &mut self.connection {
+            self.sender.send_all(&mut self.cluster, connection);
+        }
+        self.send_deletions(now);
+        self.beat(true, now);
     }
 }
 
-fn spawn(task: impl Future<Output = ()> + Send + 'static) -> AbortOnDropHandle<()> {
-    AbortOnDropHandle::new(tokio::spawn(task))
+fn subscriptions(cluster: &Cluster, announced: Vec<String>) -> Subscriptions {
+    let Cluster { vpn, shared, ledger, instances, .. } = cluster;
+    let mut all = Subscriptions::default();
+    for (lane, pattern) in shared.carried.lanes.iter().enumerate() {
+        all.add(Role::Lane(lane), pattern.clone());
+    }
+    all.add(Role::Refusals, shared.internal("refused"));
+    all.add(Role::Beats, shared.internal("beat"));
+    all.add(Role::Deletions, shared.internal("deletions"));
+    all.add(Role::Copies, shared.internal(format_args!("to.{:x}.*", ledger.id)));
+    all.add(Role::Answers, shared.inbox("*"));
+    announced.into_iter().for_each(|pattern| all.add(Role::Announcements, pattern));
+    let node = &vpn.resources.node_name;
+    all.add(Role::Requests(None), format!("$CACHE.{node}"));
+    all.add(Role::Requests(None), shared.internal(format_args!("ask.node.{node}.>")));
+    for instance in instances.iter().filter(|instance| !instance.lanes.is_empty()) {
+        let role = Role::Requests(Some(instance.number));
+        let name = &instance.cache().name;
+        instance.patterns.iter().for_each(|pattern| all.add(role, format!("$GET.{pattern}")));
+        all.add(role, format!("$CACHE.{name}"));
+        all.add(role, format!("$CACHE.{}", instance.cache().settings.distributed_cache));
+        all.add(role, shared.internal(format_args!("ask.cluster.{name}.>")));
+    }
+    all
 }

@@ -1,149 +1,148 @@
 //! The link to a NATS cluster, which makes caches of the same name the instances of one cluster.
 //!
-//! One task, the [`link::Link`], owns all that changes: it carries messages both ways, keeps the
-//! [`ledger`] by which loss is found, and has each [`instance`] copy from a peer when it must.
-//! Requests that need another node run as tasks of their own, in [`requests`].
+//! | Part | Files | Runs on |
+//! |---|---|---|
+//! | The rules, which take the time and do no I/O | [`link`], and through it [`intake`], [`sender`], [`cluster`] and [`copying`] | The link's thread, or a simulation |
+//! | The socket and the timers | [`driver`], [`nats`] | The link's thread |
+//! | What the broker asks of the link | [`handle`] | The broker's threads |
+//! | `$GET` and `$CACHE` across nodes | [`asking`], [`answering`] | Tasks |
+//!
+//! A *lane* is one of the disjoint patterns that a node subscribes to, an *origin* is one run of
+//! one node, and a *beat* is an origin's regular message about itself.
 
-mod carry;
-mod connection;
+mod admission;
+mod announcements;
+mod answering;
+mod asking;
+mod clocks;
+mod cluster;
 mod copy;
+mod copying;
+mod deletions;
+mod driver;
+mod handle;
 mod history;
+mod inside;
 mod instance;
+mod intake;
 mod ledger;
 mod link;
+mod mail;
+mod nats;
+mod outgoing;
 mod patterns;
-mod requests;
+mod sender;
+mod shared;
+#[cfg(test)]
+mod simulation;
+mod stamp;
+mod subscriptions;
 mod view;
-pub mod wire;
+mod wire;
 
-use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use arc_swap::ArcSwap;
-use async_nats::Subscriber;
-use futures_util::{StreamExt, stream};
-use parking_lot::Mutex;
-use serde_json::json;
-use tokio::sync::{Semaphore, mpsc};
-use tokio_util::task::AbortOnDropHandle;
+use anyhow::Context as _;
+use tokio::sync::watch;
 
-use self::connection::Connection;
-use self::link::Link;
-use self::patterns::{Carried, INTERNAL};
-use self::requests::Request;
-use self::view::{Handle, View};
-use crate::broker::report::{EventReport, Health};
-use crate::broker::{Counter, Vpn};
+use self::clocks::Stalls;
+use self::deletions::Deletions;
+use self::driver::Driver;
+use self::handle::Handle;
+use self::link::{Link, TICK};
+use self::mail::Mail;
+use self::nats::Dialer;
+use self::shared::{SaveDeletions, Shared};
+use crate::broker::Vpn;
+use crate::broker::order::DIRECT;
+use crate::broker::report::Health;
 use crate::listen::socket::Context;
-use crate::settings;
+use crate::{clock, settings};
 
 /// How long start-up waits for the bus and a short copy, before it goes on without them.
 const START_PATIENCE: Duration = Duration::from_secs(2);
-/// Requests that wait for the link, and as many again that wait for other nodes.
-const MAX_REQUESTS: usize = 16_384;
-/// `$CACHE` requests that gather their images at one time.
-const MAX_GATHERING: usize = 16;
-/// One queue group for every subject, so that even overlapping patterns give one answer.
-const GROUP: &str = "tickwell";
 
-/// What the link's task is handed, besides carried messages.
-enum Input {
-    Control(async_nats::Message),
-    Request(Request),
-}
-
-/// What the link shares with the broker's threads and with its other tasks.
-struct Shared {
-    vpn: Arc<Vpn>,
-    context: Context,
-    carried: Carried,
-    /// Keeps VPNs of different names apart, should they meet in one NATS account.
-    space: u32,
-    connection: Connection,
-    inbox: mpsc::Sender<Input>,
-    view: ArcSwap<View>,
-    /// The other nodes' latest.
-    events: Mutex<VecDeque<EventReport>>,
-    /// When the link last ran. A node that was frozen must not answer before it has noticed.
-    last_tick: AtomicU64,
-    publishers_listen: AtomicBool,
-    pending: Arc<Semaphore>,
-    gathering: Semaphore,
-}
-
-impl Shared {
-    fn internal(&self, rest: std::fmt::Arguments<'_>) -> String {
-        format!("{INTERNAL}.{:x}.{rest}", self.space)
-    }
-
-    fn refuse(&self, subject: &str, reason: &str) {
-        self.vpn.monitor().add(Counter::BusRefused, 1);
-        let detail = || json!({"state": "refused", "subject": subject, "reason": reason});
-        self.vpn.monitor().raise("bus", detail);
-    }
-
-    async fn pass_on(&self, from: Vec<Subscriber>, wrap: fn(async_nats::Message) -> Option<Input>) {
-        let mut messages = stream::select_all(from);
-        while let Some(message) = messages.next().await {
-            if let Some(input) = wrap(message) {
-                _ = self.inbox.send(input).await;
-            }
-        }
-    }
-
-    /// Takes a share of the requests on `subjects`, until the result is dropped.
-    fn take_requests(self: &Arc<Self>, subjects: Vec<String>) -> AbortOnDropHandle<()> {
-        let shared = self.clone();
-        AbortOnDropHandle::new(tokio::spawn(async move {
-            let (client, mut subscribers) = (&shared.connection.client, Vec::new());
-            for subject in subjects {
-                subscribers.extend(client.queue_subscribe(subject, GROUP.into()).await.ok());
-            }
-            shared.pass_on(subscribers, |m| Request::from_bus(m).map(Input::Request)).await;
-        }))
-    }
-}
-
-/// Joins `vpn` to its bus. A bus that is down is retried, and does not fail start-up.
+/// Joins `vpn`, whose files are in `folder`, to its bus. A bus that is down is retried, and does
+/// not fail start-up.
 pub async fn start(
     vpn: Arc<Vpn>,
     settings: &settings::Bus,
+    folder: &Path,
     context: &Context,
 ) -> anyhow::Result<()> {
-    let (inbox, inputs) = mpsc::channel(MAX_REQUESTS);
-    let shared = Arc::new(Shared {
-        context: context.clone(),
-        carried: Carried::new(&settings.subjects),
-        space: wire::checksum(&vpn.name),
-        connection: Connection::open(&vpn, settings).await?,
-        inbox,
-        view: ArcSwap::default(),
-        events: Mutex::default(),
-        last_tick: AtomicU64::new(crate::clock::now()),
-        publishers_listen: AtomicBool::new(false),
-        pending: Arc::new(Semaphore::new(MAX_REQUESTS)),
-        gathering: Semaphore::new(MAX_GATHERING),
-        vpn,
-    });
-    let link = Link::open(shared.clone(), inputs).await?;
-    _ = shared.vpn.remote.set(Arc::new(Handle(Arc::downgrade(&shared))));
-    // It outlives the stop by a moment, to send what is queued and take its leave.
-    context.tasks.spawn(link.run());
-    _ = tokio::time::timeout(START_PATIENCE, first_outcome(&shared)).await;
+    let dialer = Dialer::new(settings, format!("tickwell {}", vpn.resources.node_name))?;
+    let id = (getrandom::u64()? | DIRECT).max(DIRECT + 1);
+    let (mail, requests) = Mail::new(&vpn.resources.memory);
+    let deletions = open_deletions(folder.join("deletions"))?;
+    let shared = Shared::new(&vpn, id, &settings.subjects, mail, deletions, clock::nanos());
+    let link = Link::new(&vpn, &shared, clock::nanos())?;
+    vpn.join_bus(Arc::new(Handle { shared: shared.clone(), vpn: Arc::downgrade(&vpn) }));
+    context.spawn_vital(
+        "the answering of requests across nodes",
+        answering::serve(vpn.clone(), shared.clone(), requests),
+    );
+    context.spawn_vital("the watch for stalls", watch_for_stalls(shared.clone()));
+
+    let (is_down, found_no_server) = watch::channel(false);
+    let driver = Driver { vpn, shared: shared.clone(), link, stop: context.stop.clone(), is_down };
+    // The link outlives the stop by a moment, to send what is queued and take its leave.
+    let running = context.tasks.token();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    context.vitals.spawn_thread("bus", move || {
+        runtime.block_on(driver.run(dialer));
+        drop(running);
+    })?;
+    _ = tokio::time::timeout(START_PATIENCE, first_outcome(&shared, &found_no_server)).await;
     Ok(())
 }
 
 /// Returns when the node serves on the bus, or has found no server.
-async fn first_outcome(shared: &Shared) {
+async fn first_outcome(shared: &Shared, found_no_server: &watch::Receiver<bool>) {
     loop {
         let view = shared.view.load_full();
         // The subscriptions of what the view shows reach the server meanwhile.
-        tokio::time::sleep(link::TICK).await;
-        let is_down = shared.connection.reports.failed_to_connect.load(Relaxed);
-        if (view.connected && view.health() == Health::Serving) || (is_down && !view.connected) {
+        tokio::time::sleep(Duration::from_nanos(TICK)).await;
+        if (view.is_on_the_bus && view.health() == Health::Serving) || *found_no_server.borrow() {
             return;
         }
     }
+}
+
+/// Runs among the tasks that read the clients, so that it stands still when they do.
+async fn watch_for_stalls(shared: Arc<Shared>) {
+    loop {
+        shared.stalls.lock().pulse(clock::nanos());
+        tokio::time::sleep(Duration::from_nanos(Stalls::PULSE)).await;
+    }
+}
+
+/// The saved deletions, and how to save them again. A file that cannot be used stops start-up.
+fn open_deletions(path: PathBuf) -> anyhow::Result<(Deletions, SaveDeletions)> {
+    let deletions = match std::fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Deletions::default()),
+        read => read.map_err(anyhow::Error::from).and_then(|bytes| Deletions::read(&bytes)),
+    };
+    let advice =
+        || format!("cannot load {path:?}; without it, the node learns them from its peers");
+    let deletions = deletions.with_context(advice)?;
+    let save = move |bytes: &[u8]| {
+        let folder = path.parent().unwrap_or(&path);
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(bytes)?;
+        file.as_file().sync_all()?;
+        file.persist(&path)?;
+        File::open(folder)?.sync_all()
+    };
+    Ok((deletions, Box::new(save)))
+}
+
+#[cfg(fuzzing)]
+pub fn fuzz(bytes: &[u8]) {
+    nats::protocol::fuzz(bytes);
+    stamp::fuzz(bytes);
+    wire::fuzz(bytes);
 }

@@ -1,7 +1,7 @@
 //! Which subjects the bus carries, and the subscriptions that bring each of them once.
 
 use crate::broker::is_reserved;
-use crate::subject;
+use crate::subject::{self, combine};
 
 /// The nodes' own subjects on the bus start with this, and are never carried.
 pub const INTERNAL: &str = "_TICKWELL";
@@ -24,8 +24,13 @@ impl Carried {
         Self { patterns: patterns.to_vec(), lanes }
     }
 
+    #[inline]
     pub fn holds(&self, subject: &[u8]) -> bool {
         any_covers(&self.patterns, subject) && !is_internal(subject)
+    }
+
+    pub fn lane_of(&self, subject: &[u8]) -> Option<usize> {
+        self.lanes.iter().position(|lane| covers(lane, subject))
     }
 
     /// Patterns for the carried subjects among `patterns`.
@@ -35,33 +40,27 @@ impl Carried {
     }
 }
 
+#[inline]
 pub fn is_internal(subject: &[u8]) -> bool {
-    is_reserved(subject) || subject::tokens(subject).next() == Some(INTERNAL.as_bytes())
+    let rest = subject.strip_prefix(INTERNAL.as_bytes());
+    is_reserved(subject) || matches!(rest, Some([] | [b'.', ..]))
 }
 
+#[inline]
 pub fn any_covers(patterns: &[String], subject: &[u8]) -> bool {
-    patterns.iter().any(|pattern| subject::covers(pattern.as_bytes(), subject))
+    patterns.iter().any(|pattern| covers(pattern, subject))
+}
+
+/// Quick for the usual pattern, which is some whole tokens and `>`.
+#[inline]
+pub fn covers(pattern: &str, subject: &[u8]) -> bool {
+    let prefix = pattern.strip_suffix('>').filter(|prefix| prefix.ends_with('.'));
+    prefix.is_some_and(|prefix| subject.starts_with(prefix.as_bytes()))
+        || subject::covers(pattern.as_bytes(), subject)
 }
 
 pub fn overlap(left: &str, right: &str) -> bool {
     subject::overlap(left.as_bytes(), right.as_bytes())
-}
-
-/// For two patterns that overlap: the narrowest that covers both, or with `wider` false the one
-/// that matches just what both match.
-fn combine(left: &str, right: &str, wider: bool) -> String {
-    let (left, right): (Vec<_>, Vec<_>) = (left.split('.').collect(), right.split('.').collect());
-    let mut tokens = Vec::new();
-    for (at, pair) in left.iter().copied().zip(right.iter().copied()).enumerate() {
-        match pair {
-            (">", _) | (_, ">") if wider => tokens.push(">"),
-            (">", _) => tokens.extend(&right[at..]),
-            (_, ">") => tokens.extend(&left[at..]),
-            ("*", _) | (_, "*") if wider => tokens.push("*"),
-            ("*", token) | (token, _) => tokens.push(token),
-        }
-    }
-    tokens.join(".")
 }
 
 #[cfg(test)]

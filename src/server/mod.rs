@@ -108,7 +108,8 @@ impl Server {
         self.addresses = listeners.each_ref().map(|listener| listener.as_ref()?.local_addr().ok());
         for vpn in context.broker.vpns() {
             if let Some(link) = &settings.vpns[&vpn.name].bus {
-                bus::start(vpn.clone(), link, context).await?;
+                let folder = folder_of(&settings.data_dir, &vpn.name);
+                bus::start(vpn.clone(), link, &folder, context).await?;
             }
         }
         let [nats, amqp, http] = listeners;

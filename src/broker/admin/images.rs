@@ -92,6 +92,10 @@ impl Admin {
         self.require_admin()?;
         Self::check_pattern(&self.account, pattern)?;
         self.note("delete-images", pattern.into());
+        if let Some(remote) = self.vpn.remote.get() {
+            remote
+                .share_deletion(&self.account.rights.load().audible_part(pattern), clock::nanos());
+        }
         Ok(self.vpn.act_on_images(self.matching(pattern), |router, image| router.remove(image)))
     }
 

@@ -58,6 +58,7 @@ impl Admin {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: (now - resources.started) / 1000,
             health: vpn.health(),
+            bus: vpn.remote.get().map(|remote| remote.state()),
             connections: connections.len() as u64,
             subscriptions: connections
                 .iter()

@@ -41,6 +41,8 @@ impl Router<'_> {
     pub(super) fn release(&mut self, subject: &[u8]) {
         let Some(number) = self.cache else { return };
         let cache = &self.routing.shared.caches.all[number];
+        // They were placed in the order between nodes when they came.
+        let published = self.published.take();
         loop {
             let (mut locked, slot) = cache.lock(subject);
             let Some(held) = locked.release(subject, slot, self.now()) else { break };
@@ -59,5 +61,6 @@ impl Router<'_> {
             self.fanout.touched.work.add_rendered(held.payload.len());
         }
         self.line = Line::of(self.line.connection);
+        self.published = published;
     }
 }

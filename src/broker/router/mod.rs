@@ -3,6 +3,7 @@
 mod channel;
 mod fanout;
 mod lines;
+pub mod ordering;
 mod recaps;
 mod reply;
 mod routes;
@@ -10,8 +11,8 @@ mod subscription;
 mod viewers;
 
 use std::cell::Cell;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
 use serde_json::json;
@@ -26,6 +27,8 @@ use self::fanout::Fanout;
 use self::lines::Line;
 use super::headers::Instructions;
 use super::monitor::Counter;
+use super::order::{Published, Shape, Verdict};
+use super::outbound::Carrier;
 use super::outbox::Touched;
 use super::picture::{Cached, Change, Renderings, may_conflate};
 use super::record::{Message, RunBuffer};
@@ -52,6 +55,7 @@ pub struct Routing {
     pub recaps: Recaps,
     /// The longest run, in bytes.
     pub run_size: usize,
+    pub carrier: OnceLock<Arc<dyn Carrier>>,
 }
 
 /// One image's place, with its shard locked.
@@ -99,6 +103,8 @@ pub struct Router<'a> {
     /// Whom images remember as their publisher.
     source: u64,
     pub(super) line: Line,
+    /// When the message at hand was published, if the bus carries it.
+    pub(super) published: Option<Published>,
     /// Subjects whose publishers are to be asked for a recap, and why.
     to_ask: Vec<(Box<[u8]>, &'static str)>,
     /// Some message has been shown to a cache.
@@ -106,6 +112,21 @@ pub struct Router<'a> {
 }
 
 impl Routing {
+    /// Places a message that the bus carries in the order of its subject, whose shard must be locked.
+    #[inline(never)]
+    fn judge(
+        &self,
+        cache: usize,
+        subject: &[u8],
+        message: &mut Published,
+        shape: Option<Shape>,
+    ) -> Verdict {
+        match (self.carrier.get(), shape) {
+            (Some(carrier), Some(shape)) => carrier.order().judge(cache, subject, message, shape),
+            _ => Verdict::InOrder,
+        }
+    }
+
     /// Runs `act` with a router on `routes`, which the caller has locked. Returns also what the
     /// publisher now owes: its writers are woken when that is dropped.
     #[inline]
@@ -123,6 +144,7 @@ impl Routing {
             routing: self,
             source: touched.publisher.connection,
             line: Line::of(touched.publisher.connection),
+            published: None,
             fanout: Fanout::new(routes, touched, run, self.run_size),
             scratch,
             finder: self.shared.caches.finder(),
@@ -157,9 +179,10 @@ impl<'a> Router<'a> {
     }
 
     /// Has images remember `publisher` for the messages that follow, in place of the connection.
-    pub fn publish_as(&mut self, publisher: u64) {
+    /// They came from the connection `line`, on whichever node.
+    pub fn publish_as(&mut self, publisher: u64, line: u64) {
         self.source = publisher;
-        self.line.connection = publisher;
+        self.line.connection = line;
     }
 
     /// Says which subject is likely to be published next, so that its image is found sooner.
@@ -269,12 +292,25 @@ impl<'a> Router<'a> {
             fanout.trace().begin(&mut locked, slot);
         }
         let source = Source { publisher: self.source, now };
-        let mut outcome = if cache.settings.arbitrate {
-            let arrival = self.line.arrival(message);
-            locked.arbitrate(slot, (&read, decision), source, arrival, &mut scratch.spare)
-        } else {
-            locked.apply(slot, &read, decision, source, &mut scratch.spare)
+        let verdict = match &mut self.published {
+            Some(published) => {
+                routing.judge(number, subject, published, ordering::shape(cache, &read, decision))
+            }
+            None => Verdict::InOrder,
         };
+        let mut outcome = ordering::obey(verdict, decision, (&mut locked, slot), |locked| {
+            if cache.settings.arbitrate {
+                let arrival = self.line.arrival(message);
+                return locked.arbitrate(
+                    slot,
+                    (&read, decision),
+                    source,
+                    arrival,
+                    &mut scratch.spare,
+                );
+            }
+            locked.apply(slot, &read, decision, source, &mut scratch.spare)
+        });
         self.line.has_held = outcome.has_held;
         let is_routine = outcome.effect == Effect::Merged && outcome.problem.is_none();
         if !is_routine || outcome.suspect_before != outcome.suspect_after {
@@ -326,6 +362,19 @@ impl<'a> Router<'a> {
         if let Some(slot) = slot.filter(is_theirs) {
             self.mark(LockedImage { cache_number, locked: &mut locked, slot }, reason);
         }
+    }
+
+    /// Marks a subject's image suspect, as a message of it could not cross the bus or be read there.
+    /// Returns `published` as the cache has left it.
+    pub fn miss(&mut self, subject: &[u8], mut published: Published) -> Published {
+        let Some(cache_number) = self.finder.find(subject) else { return published };
+        let (mut locked, slot) = self.routing.shared.caches.all[cache_number].lock(subject);
+        let shape = Some(Shape { is_whole: false, is_arbitrated: false });
+        let verdict = self.routing.judge(cache_number, subject, &mut published, shape);
+        if let Some(slot) = slot.filter(|_| verdict != Verdict::Superseded) {
+            self.mark(LockedImage { cache_number, locked: &mut locked, slot }, Reason::NotApplied);
+        }
+        published
     }
 
     /// Removes an image, and tells those who hold it.
@@ -393,6 +442,18 @@ impl<'a> Router<'a> {
         fanout.offer(Some(&audience), &change, &mut scratch.made);
     }
 
+    /// Lets views see the image in `slot` before another is put in its place.
+    pub(super) fn trace_replacement(
+        &mut self,
+        subject: &[u8],
+        locked: &mut Locked<'_>,
+        slot: Option<usize>,
+    ) {
+        if Audience::of(self.fanout.routes, subject).has_views() {
+            self.fanout.trace().begin(locked, slot);
+        }
+    }
+
     /// Puts a saved image into the cache that holds its subject. Returns whether it was taken.
     pub fn import(&mut self, saved: &SavedImage<'_>, how: Import) -> Result<bool, Refusal> {
         let Some(cache_number) = self.finder.find(saved.subject) else { return Ok(false) };
@@ -411,9 +472,7 @@ impl<'a> Router<'a> {
         }
         // A new image says in its headers that it is suspect, so that is no event.
         let before = slot.map_or(image.suspicion(), |slot| locked.image(slot)?.suspicion());
-        if Audience::of(self.fanout.routes, saved.subject).has_views() {
-            self.fanout.trace().begin(&mut locked, slot);
-        }
+        self.trace_replacement(saved.subject, &mut locked, slot);
         let slot = locked.put(slot, image).map_err(refusal)?;
         self.tell(LockedImage { cache_number, locked: &mut locked, slot }, Effect::Begun, before);
         Ok(true)

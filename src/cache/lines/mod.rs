@@ -15,7 +15,7 @@ use foldhash::{HashMap, HashSet};
 use self::arbiter::{Arbiter, Standing, Verdict};
 use self::held::LineId;
 pub use self::held::{Envelope, Held, Ticket};
-use super::sequence::Order;
+use super::sequence::{self, Order};
 use super::{Cache, Decision, Effect, Image, Locked, Message, Outcome, Reason, SHARDS, Source};
 use crate::clock::{Millis, millis};
 
@@ -148,6 +148,23 @@ impl Locked<'_> {
         outcome.has_held = has_held;
         outcome.was_held = matches!(arrival, Arrival::Released(_));
         outcome
+    }
+
+    /// Whether the image in `slot` has come as far as an update, by some line's copy of it.
+    pub fn has_applied(
+        &self,
+        slot: Option<usize>,
+        message: &Message<'_>,
+        decision: Decision,
+    ) -> bool {
+        let (Some(image), Ok(update)) = (slot.and_then(|slot| self.image(slot)), &message.decoded)
+        else {
+            return false;
+        };
+        let numbers = image.seq().zip(update.header.seq.filter(|&seq| seq != 0));
+        decision == Decision::Merge
+            && image.awaited_part == 0
+            && numbers.is_some_and(|(last, seq)| sequence::distance(last, seq) <= 0)
     }
 
     /// Whether the subject has an arbiter, which it gets with its image.

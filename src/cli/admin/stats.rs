@@ -42,13 +42,14 @@ impl Stats {
 
 fn summary(stats: &report::Stats) -> String {
     format!(
-        "Tickwell {} on {}, VPN {}: {}, up {}\n\
+        "Tickwell {} on {}, VPN {}: {}{}, up {}\n\
          Connections {}, subscriptions {}, sessions {} ({} slow), publishers waiting {}\n\
          Buffers {} of {}, spilled {}, durables {}",
         printable(&stats.version),
         printable(&stats.node),
         printable(&stats.vpn),
         text::cell(&json!(stats.health)),
+        if stats.bus == Some(report::BusState::CutOff) { ", cut off from the bus" } else { "" },
         age(stats.uptime_seconds * 1000),
         count(stats.connections),
         count(stats.subscriptions),

@@ -14,7 +14,7 @@ use super::api::Caller;
 use super::error::ApiError;
 use crate::broker::Counter;
 use crate::broker::admin::JOURNAL_COUNTERS;
-use crate::broker::report::{CacheReport, DurableReport, Health, Stats};
+use crate::broker::report::{BusState, CacheReport, DurableReport, Health, Stats};
 
 type Label = [(&'static str, String); 1];
 
@@ -24,6 +24,10 @@ pub async fn metrics(caller: Caller) -> Result<impl IntoResponse, ApiError> {
     add_node(&mut registry, &stats);
     let of_vpn = registry.sub_registry_with_label(("vpn".into(), stats.vpn.clone().into()));
     add_clients(of_vpn, &stats);
+    if let Some(bus) = stats.bus {
+        let help = "0 while this node is cut off from its bus";
+        gauge(of_vpn, "bus_connected", help, (bus == BusState::Connected).into());
+    }
     add_caches(of_vpn, &stats.caches);
     add_durables(of_vpn, &durables);
     add_counters(of_vpn, &stats);

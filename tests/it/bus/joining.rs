@@ -102,12 +102,17 @@ fn a_restarted_instance_takes_over_deletions_and_images_larger_than_the_bus_allo
     wait_for_image(&mut b.client(), "md.GONE", "ok", Some(1));
     b.stop();
     publish(&mut feed, "md.GONE", r#"{"MdMsgType":"DELETE"}"#);
-    let large = json!({"MdMsgType": "INITIAL", "wBidPrice": 1, "text": "x".repeat(1_500_000)});
+    let large = json!({"MdMsgType": "INITIAL", "wBidPrice": 1, "text": "x".repeat(750_000)});
     publish(&mut feed, "md.LARGE", &large.to_string());
+    publish(
+        &mut feed,
+        "md.LARGE",
+        &json!({"MdMsgType": "QUOTE", "more": large["text"]}).to_string(),
+    );
     b.restart();
     b.wait_for_log("copied from a peer");
     let image = wait_for_image(&mut b.client(), "md.LARGE", "ok", Some(1));
-    assert_eq!(image.json()["text"], large["text"]);
+    assert_eq!([&image.json()["text"], &image.json()["more"]], [&large["text"]; 2]);
     wait_for_image(&mut b.client(), "md.GONE", "no-data", None);
 }
 

@@ -119,13 +119,15 @@ fn a_node_that_stops_cleanly_leaves_its_subjects_good() {
 }
 
 #[test]
-fn a_message_too_large_for_the_bus_is_a_loss_that_a_copy_mends() {
+fn an_image_that_has_grown_too_large_for_the_bus_is_served_only_by_the_nodes() {
     let server = NatsServer::start();
     let [a, b] = start_nodes([(&*server.url(), ""); 2]);
-    let large = json!({"MdMsgType": "QUOTE", "wBidPrice": 2, "text": "x".repeat(1_500_000)});
-    publish(&mut feed(&a, &b), "md.X", &large.to_string());
-    wait_for_image(&mut b.client(), "md.X", "ok", Some(2));
-    assert_eq!(counter(&a, "bus_messages_unsent"), 1);
+    let mut feed = feed(&a, &b);
+    for (price, field) in [(2, "text"), (3, "more")] {
+        let large = json!({"MdMsgType": "QUOTE", "wBidPrice": price, field: "x".repeat(750_000)});
+        publish(&mut feed, "md.X", &large.to_string());
+    }
+    wait_for_image(&mut b.client(), "md.X", "ok", Some(3));
     wait_for("an answer on the bus", || {
         let reply = server.client().request("$GET.md.X", "");
         reply.status.is_none().then(|| assert_eq!(reply.json()["error"]["code"], "too-large"))

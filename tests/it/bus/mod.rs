@@ -2,9 +2,15 @@
 
 mod bridge;
 mod chaos;
+mod deleting;
+mod events;
+mod intact;
 mod joining;
+mod login;
 mod loss;
+mod order;
 mod proxy;
+mod released;
 mod requests;
 
 use serde_json::{Value, json};
@@ -63,6 +69,11 @@ fn wait_until_serving(node: &Broker, count: usize) {
 fn quote(seq: u64) -> String {
     let kind = if seq == 1 { "INITIAL" } else { "QUOTE" };
     json!({"MdMsgType": kind, "MdSeqNum": seq, "wBidPrice": seq}).to_string()
+}
+
+/// An image with no number.
+fn recap(price: u64) -> String {
+    json!({"MdMsgType": "RECAP", "wBidPrice": price}).to_string()
 }
 
 fn publish(client: &mut Client, subject: &str, payload: &str) {

@@ -1,0 +1,419 @@
+//! The order of one subject's messages when they enter the cluster at different nodes.
+//!
+//! No node knows just when a message was published, but each knows a span of its own clock in
+//! which it was. Two messages are in order if their spans are, or if the second one's node had
+//! already seen the first. Where neither holds, the subject turns suspect.
+
+use std::hash::BuildHasher;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use arc_swap::ArcSwap;
+use bytes::{Buf, BufMut};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::cache::Reason;
+use crate::clock::{self, MILLISECOND, Millis, Nanos};
+use crate::subject;
+use crate::trie::Trie;
+
+/// One run of one node. Images remember it as their publisher, so it is above every connection's id.
+pub type OriginId = u64;
+/// Stands for the publishers that are attached straight to a nats-server.
+pub const DIRECT: OriginId = 1 << 63;
+/// A message from such a publisher is assumed to reach all nodes within this time of each other.
+pub const TRANSIT: Nanos = 100 * MILLISECOND;
+
+const SHARDS: usize = 256;
+
+/// A time on this node's clock that is known only to lie between two others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Span {
+    pub earliest: Nanos,
+    pub latest: Nanos,
+}
+
+/// Names a message to every node alike.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MessageId {
+    pub origin: OriginId,
+    /// The time on its origin's clock; or, if the origin gives none, a checksum of the payload.
+    pub tag: u64,
+}
+
+/// What is known of when a message was published.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Published {
+    pub id: MessageId,
+    pub span: Span,
+    pub evidence: Evidence,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Evidence {
+    /// Its tag is a time. If it took the subject over from another origin, its node names the
+    /// last message of that origin, which it knew to be earlier.
+    Timed { follows: Option<MessageId> },
+    /// It has no time, but came promptly, so it follows what the bus brought before it.
+    Prompt,
+    /// It has no time, and may have waited somewhere.
+    Delayed,
+}
+
+/// What a message does to its subject, as far as order goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    /// It is an image or a removal, which makes all earlier messages needless.
+    pub is_whole: bool,
+    /// The cache puts it in order by the feed's own numbers.
+    pub is_arbitrated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    InOrder,
+    /// A later image, removal or deletion has come already.
+    Superseded,
+    /// Something later may have been published, so it cannot leave its subject good.
+    Doubtful(Reason),
+}
+
+/// An operator's `cache delete`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Deletion {
+    /// Its tag is a time.
+    pub id: MessageId,
+    pub span: Span,
+    pub pattern: String,
+}
+
+/// Where one subject stands. Times are zero where nothing is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Head {
+    last: MessageId,
+    /// The last message was published no later than this.
+    latest: Nanos,
+    /// Nor was any message whose order against a later arrival could not be told.
+    contested_until: Nanos,
+    /// The last whole message was published no earlier than this.
+    whole_from: Nanos,
+    /// That message's tag, if it too came from `last.origin`.
+    whole_tag: u64,
+    /// Since that message, one origin went on with updates where another left off, by this time.
+    resumed_at: Nanos,
+}
+
+impl Head {
+    /// Bytes that [`Self::write`] appends.
+    pub const LEN: usize = 56;
+
+    /// For an image of which only the publisher is known, and a time by which it was published.
+    pub fn untimed(origin: OriginId, latest: Nanos) -> Self {
+        Self { last: MessageId { origin, tag: 0 }, latest, ..Self::default() }
+    }
+
+    /// Takes a message as the subject's newest arrival. `own` is this node, and it may have missed
+    /// what was published until `blind_until`.
+    pub fn take(
+        &mut self,
+        message: &Published,
+        shape: Shape,
+        own: OriginId,
+        blind_until: Nanos,
+    ) -> Verdict {
+        let Published { id, span, evidence } = *message;
+        let is_same_origin = id.origin == self.last.origin;
+        // Two connections of one node can reach its queue for the bus in the other order.
+        let is_overtaken =
+            is_same_origin && matches!(evidence, Evidence::Timed { .. }) && id.tag < self.last.tag;
+        let is_superseded =
+            span.latest < self.whole_from || (is_overtaken && id.tag < self.whole_tag);
+        if is_superseded && !shape.is_arbitrated {
+            return Verdict::Superseded;
+        }
+        if !is_same_origin {
+            self.hand_over(message, own);
+        }
+        if !is_overtaken {
+            self.last = id;
+        }
+        self.latest = self.latest.max(span.latest);
+        if shape.is_whole {
+            self.whole_from = self.whole_from.max(span.earliest);
+            self.whole_tag = id.tag;
+            self.resumed_at = 0;
+        }
+        let is_contested = self.contested_until != 0 && span.earliest <= self.contested_until;
+        if (is_overtaken || is_contested) && !shape.is_arbitrated {
+            Verdict::Doubtful(Reason::OrderUnknown)
+        } else if shape.is_whole && span.earliest <= blind_until {
+            Verdict::Doubtful(Reason::BusLoss)
+        } else {
+            Verdict::InOrder
+        }
+    }
+
+    /// Notes how a message from another origin than the last one stands against that one.
+    fn hand_over(&mut self, message: &Published, own: OriginId) {
+        let is_vouched_for = match message.evidence {
+            Evidence::Timed { follows: Some(earlier) } if earlier == self.last => true,
+            Evidence::Timed { follows: Some(MessageId { origin: DIRECT, .. }) } => {
+                // That message is still on its way here, and will look newer than it is.
+                self.contested_until = self.contested_until.max(message.span.latest + TRANSIT);
+                false
+            }
+            Evidence::Prompt => self.last.origin != own,
+            Evidence::Timed { .. } | Evidence::Delayed => false,
+        };
+        if !is_vouched_for && message.span.earliest <= self.latest {
+            self.contested_until = self.contested_until.max(self.latest);
+        }
+        self.whole_tag = 0;
+        self.resumed_at = message.span.latest;
+    }
+
+    /// Whether its image would lack what a node that was last heard at `heard` could not send.
+    pub fn was_resumed_since(&self, heard: Nanos) -> bool {
+        self.resumed_at >= heard
+    }
+
+    /// Whether this has seen a whole message that is later than all that `other` has seen.
+    pub fn is_ahead_of(&self, other: &Self) -> bool {
+        self.whole_from > other.latest
+    }
+
+    /// Whether the subject's image, last changed at `updated`, may be from before `deletion`.
+    fn may_precede(&self, deletion: &Deletion, updated: Millis) -> bool {
+        if self.last.origin == deletion.id.origin && self.whole_tag != 0 {
+            self.whole_tag <= deletion.id.tag
+        } else if self.whole_from != 0 {
+            self.whole_from <= deletion.span.latest
+        } else {
+            updated <= clock::to_millis(deletion.span.latest)
+        }
+    }
+
+    pub fn write(&self, out: &mut Vec<u8>) {
+        let Self { last, latest, contested_until, whole_from, whole_tag, resumed_at } = *self;
+        let MessageId { origin, tag } = last;
+        for number in [origin, tag, latest, contested_until, whole_from, whole_tag, resumed_at] {
+            out.put_u64_le(number);
+        }
+    }
+
+    /// Reads another node's. `translate` puts a time on that node's clock onto this one's.
+    pub fn read(bytes: &[u8; Self::LEN], translate: impl Fn(Nanos) -> Span) -> Self {
+        let mut bytes = &bytes[..];
+        let [origin, tag, latest, contested_until, whole_from, whole_tag, resumed_at] =
+            [(); 7].map(|()| bytes.get_u64_le());
+        let translate = |time| if time == 0 { Span::default() } else { translate(time) };
+        Self {
+            last: MessageId { origin, tag },
+            latest: translate(latest).latest,
+            contested_until: translate(contested_until).latest,
+            whole_from: translate(whole_from).earliest,
+            whole_tag,
+            resumed_at: translate(resumed_at).latest,
+        }
+    }
+}
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Shard {
+    /// By a keyed hash of the subject. A removed subject's stays, so that an old image stays out.
+    heads: foldhash::HashMap<u64, Head>,
+    /// No subject that was dropped from `heads` had a later message than this.
+    forgotten_until: Nanos,
+}
+
+impl Shard {
+    /// Makes room for a new subject by forgetting the quieter half, if there are `max` already.
+    fn head(&mut self, key: u64, max: usize) -> &mut Head {
+        if self.heads.len() >= max && !self.heads.contains_key(&key) {
+            let newest = |head: &Head| head.latest.max(head.contested_until);
+            let mut times: Vec<_> = self.heads.values().map(newest).collect();
+            let median = *times.select_nth_unstable(max / 2).1;
+            self.heads.retain(|_, head| newest(head) > median);
+            self.forgotten_until = self.forgotten_until.max(median);
+        }
+        self.heads.entry(key).or_insert(Head::untimed(0, self.forgotten_until))
+    }
+}
+
+/// Where each of a VPN's subjects stands. A subject's entry is used with its cache shard locked.
+pub struct Order {
+    /// This run of this node.
+    pub own: OriginId,
+    shards: Box<[Mutex<Shard>]>,
+    max_per_shard: usize,
+    hasher: foldhash::quality::RandomState,
+    /// For each cache, the time until which it may have missed messages.
+    blind_until: Box<[AtomicU64]>,
+    /// Newest first.
+    deletions: ArcSwap<Vec<Deletion>>,
+    /// No deletion is later than this.
+    deleted_until: AtomicU64,
+}
+
+impl Order {
+    /// For `caches` caches that hold at most `max_subjects` together.
+    pub fn new(own: OriginId, caches: usize, max_subjects: u64) -> Self {
+        Self {
+            own,
+            shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
+            max_per_shard: (max_subjects as usize / SHARDS).saturating_mul(2).max(64),
+            hasher: Default::default(),
+            blind_until: (0..caches).map(|_| AtomicU64::new(0)).collect(),
+            deletions: ArcSwap::default(),
+            deleted_until: AtomicU64::new(0),
+        }
+    }
+
+    #[inline]
+    pub fn with_head<T>(&self, subject: &[u8], act: impl FnOnce(&mut Head) -> T) -> T {
+        let key = self.hasher.hash_one(subject);
+        act(self.shards[key as usize % SHARDS].lock().head(key, self.max_per_shard))
+    }
+
+    /// Judges a message for the cache with this number. One that was published on this node gets
+    /// its final tag here, and learns which message it follows.
+    #[inline]
+    pub fn judge(
+        &self,
+        cache_number: usize,
+        subject: &[u8],
+        message: &mut Published,
+        shape: Shape,
+    ) -> Verdict {
+        if self.was_deleted_since(subject, message) {
+            return Verdict::Superseded;
+        }
+        self.with_head(subject, |head| {
+            if message.id.origin == self.own {
+                if head.last.origin == self.own {
+                    // The others must apply it in the order in which this node's cache does.
+                    message.id.tag = message.id.tag.max(head.last.tag + 1);
+                    message.span.latest = message.id.tag;
+                } else if head.last.origin != 0 && head.latest < message.span.earliest {
+                    message.evidence = Evidence::Timed { follows: Some(head.last) };
+                }
+            }
+            head.take(message, shape, self.own, self.blind_until(cache_number))
+        })
+    }
+
+    pub fn blind_until(&self, cache_number: usize) -> Nanos {
+        self.blind_until[cache_number].load(Relaxed)
+    }
+
+    /// No image from before `time` will make a subject of that cache good.
+    pub fn set_blind_until(&self, cache_number: usize, time: Nanos) {
+        self.blind_until[cache_number].store(time, Relaxed);
+    }
+
+    pub fn set_deletions(&self, mut deletions: Vec<Deletion>) {
+        deletions.sort_by_key(|deletion| std::cmp::Reverse(deletion.span.latest));
+        let newest = deletions.first().map_or(0, |deletion| deletion.span.latest);
+        self.deletions.store(deletions.into());
+        self.deleted_until.store(newest, Relaxed);
+    }
+
+    /// Whether a message is certainly from before a deletion of its subject.
+    #[inline]
+    pub fn was_deleted_since(&self, subject: &[u8], message: &Published) -> bool {
+        if message.span.earliest > self.deleted_until.load(Relaxed) {
+            return false;
+        }
+        let is_timed = matches!(message.evidence, Evidence::Timed { .. });
+        let is_later =
+            |deletion: &&Deletion| match is_timed && deletion.id.origin == message.id.origin {
+                true => deletion.id.tag > message.id.tag,
+                false => deletion.span.earliest > message.span.latest,
+            };
+        let deletions = self.deletions.load();
+        let recent = deletions.iter().take_while(|d| d.span.latest >= message.span.earliest);
+        recent.filter(is_later).any(|d| subject::covers(d.pattern.as_bytes(), subject))
+    }
+}
+
+/// Deletions, arranged for finding those of one subject.
+pub struct DeletionIndex(Trie<Vec<Deletion>>);
+
+impl DeletionIndex {
+    pub fn new<'a>(deletions: impl IntoIterator<Item = &'a Deletion>) -> Self {
+        let mut by_pattern = Trie::<Vec<Deletion>>::default();
+        for deletion in deletions {
+            by_pattern.entry(deletion.pattern.as_bytes()).push(deletion.clone());
+        }
+        Self(by_pattern)
+    }
+
+    /// Whether one of them removes an image that was last changed at `updated`.
+    pub fn removes(&self, subject: &[u8], updated: Millis, head: impl Fn() -> Head) -> bool {
+        let mut removes = false;
+        self.0.matches(subject, &mut |deletions| {
+            let head = head();
+            removes |= deletions.iter().any(|deletion| head.may_precede(deletion, updated));
+        });
+        removes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OWN: OriginId = DIRECT + 1;
+    const OTHER: OriginId = DIRECT + 2;
+    const IMAGE: Shape = Shape { is_whole: true, is_arbitrated: false };
+    const UPDATE: Shape = Shape { is_whole: false, is_arbitrated: false };
+    const UNKNOWN: Verdict = Verdict::Doubtful(Reason::OrderUnknown);
+
+    fn timed(origin: OriginId, earliest: Nanos, latest: Nanos) -> Published {
+        let id = MessageId { origin, tag: latest };
+        Published {
+            id,
+            span: Span { earliest, latest },
+            evidence: Evidence::Timed { follows: None },
+        }
+    }
+
+    fn verdicts<const N: usize>(messages: [(Published, Shape); N]) -> [Verdict; N] {
+        let order = Order::new(OWN, 1, 0);
+        messages.map(|(mut message, shape)| order.judge(0, b"a", &mut message, shape))
+    }
+
+    #[test]
+    fn an_older_message_gives_way_to_an_image_but_spoils_an_update() {
+        let older = (timed(OTHER, 10, 11), IMAGE);
+        assert_eq!(verdicts([(timed(OWN, 20, 20), IMAGE), older])[1], Verdict::Superseded);
+        assert_eq!(verdicts([(timed(OWN, 20, 20), UPDATE), older])[1], UNKNOWN);
+    }
+
+    #[test]
+    fn overlapping_spans_are_doubted_until_an_image_is_clear_of_them() {
+        let images = [(OWN, 20, 20), (OTHER, 18, 22), (OTHER, 19, 23), (OTHER, 21, 25)];
+        let found = verdicts(images.map(|(origin, from, to)| (timed(origin, from, to), IMAGE)));
+        assert_eq!(found, [Verdict::InOrder, UNKNOWN, UNKNOWN, Verdict::InOrder]);
+    }
+
+    #[test]
+    fn a_node_that_had_seen_the_last_message_settles_an_overlap() {
+        let first = timed(OWN, 20, 20);
+        let evidence = Evidence::Timed { follows: Some(first.id) };
+        let second = Published { evidence, ..timed(OTHER, 18, 22) };
+        assert_eq!(verdicts([(first, IMAGE), (second, IMAGE)])[1], Verdict::InOrder);
+    }
+
+    #[test]
+    fn a_forgotten_subject_is_not_taken_for_a_new_one() {
+        let order = Order::new(OWN, 1, 0);
+        for number in 0..100_000 {
+            let mut message = timed(OWN, 100 + number, 100 + number);
+            order.judge(0, &number.to_le_bytes(), &mut message, IMAGE);
+        }
+        assert!(order.shards.iter().all(|shard| shard.lock().heads.len() <= 64));
+        assert_eq!(order.judge(0, &0u64.to_le_bytes(), &mut timed(OTHER, 50, 50), IMAGE), UNKNOWN);
+    }
+}

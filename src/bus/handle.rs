@@ -1,0 +1,104 @@
+//! The broker's hold on the link. All of it runs on the broker's threads.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use super::asking::Asking;
+use super::mail::Request;
+use super::shared::Shared;
+use super::view::report;
+use crate::broker::order::{Deletion, MessageId, Order, Span};
+use crate::broker::parcel::Parcel;
+use crate::broker::report::{BusState, EventReport, Health, InstanceReport};
+use crate::broker::{Account, Carrier, Message, Refusal, Remote, ReplyPath, Vpn};
+use crate::clock::Nanos;
+
+pub struct Handle {
+    pub shared: Arc<Shared>,
+    /// Weak because the VPN holds this.
+    pub vpn: Weak<Vpn>,
+}
+
+impl Carrier for Handle {
+    fn order(&self) -> &Order {
+        &self.shared.order
+    }
+
+    fn carries(&self, subject: &[u8]) -> bool {
+        self.shared.carried.holds(subject)
+    }
+
+    fn admit(&self, message: &Message<'_>) -> Result<(), Refusal> {
+        self.shared.admission.load().check(message)
+    }
+
+    fn unread_since(&self, now: Nanos) -> Nanos {
+        self.shared.stalls.lock().unread_since(now)
+    }
+
+    fn send(&self, parcel: Parcel) {
+        let Some(vpn) = self.vpn.upgrade() else { return };
+        let view = self.shared.view.load();
+        if !view.is_on_the_bus && !view.peers.is_empty() {
+            self.shared.cut_off_publishers.lock().insert(parcel.connection);
+        }
+        self.shared.send(parcel, vpn.monitor());
+    }
+}
+
+impl Remote for Handle {
+    fn share_deletion(&self, patterns: &[String], now: Nanos) {
+        let Some(vpn) = self.vpn.upgrade() else { return };
+        let deletion = |(pattern, tag)| {
+            let id = MessageId { origin: self.shared.order.own, tag };
+            Deletion { id, span: Span { earliest: now, latest: tag }, pattern }
+        };
+        let carried = self.shared.carried.part_of(patterns).into_iter();
+        let deletions = carried.zip(now..).map(deletion).collect();
+        let new = self.shared.learn_deletions(deletions, vpn.monitor());
+        self.shared.deletions.lock().unsent.extend(new);
+        self.shared.outgoing.filled.notify_one();
+    }
+
+    fn take_request(&self, asked: &Message<'_>, account: &Arc<Account>, to: &ReplyPath) -> bool {
+        let Some(vpn) = self.vpn.upgrade() else { return false };
+        let asking = Asking { vpn: &vpn, shared: &self.shared };
+        let is_ours = !asked.reply.is_empty() && asking.needs_the_bus(asked.subject);
+        if is_ours {
+            asking.post(Request::from_client(asked, account, to));
+        }
+        is_ours
+    }
+
+    fn note_recap_listener(&self) {
+        self.shared.publishers_listen.store(true, Relaxed);
+    }
+
+    fn health(&self) -> Health {
+        self.shared.view.load().health()
+    }
+
+    fn state(&self) -> BusState {
+        if self.shared.view.load().is_on_the_bus { BusState::Connected } else { BusState::CutOff }
+    }
+
+    fn events(&self) -> Vec<EventReport> {
+        self.shared.events.lock().clone().into()
+    }
+
+    fn instances(&self) -> Vec<InstanceReport> {
+        let Some(vpn) = self.vpn.upgrade() else { return Vec::new() };
+        let view = self.shared.view.load();
+        let own = view.own.iter().zip(&vpn.caches().all).map(|(own, cache)| InstanceReport {
+            subjects: cache.subjects(),
+            suspect: cache.suspects(),
+            ..report(&vpn.resources.node_name, &own.standing, None)
+        });
+        let unheard = if view.is_on_the_bus { "silent" } else { "unknown" };
+        let peers = view.peers.iter();
+        let peers = peers.map(|p| report(&p.node, &p.standing, p.silent.then_some(unheard)));
+        let mut all: Vec<_> = own.chain(peers).collect();
+        all.sort_by(|a, b| (&a.cluster, &a.node).cmp(&(&b.cluster, &b.node)));
+        all
+    }
+}

@@ -55,6 +55,7 @@ def seeds() -> dict[str, list[bytes]]:
             b"a - 1.5e3 * b > 0x1f OR NOT (c BETWEEN -1 AND 2L)",
             b"a NOT IN ('b', 'it''s') AND c LIKE '%d!__' ESCAPE '!' AND e IS NOT NULL",
         ],
+        "connect": [b'{"verbose":false,"echo":null,"user":"ann","protocol":1}'],
         "headers": [b"NATS/1.0 503\r\nDelivery-Mode: persistent\r\nPayload-Version: 1\r\n\r\n"],
         # The records alone, without the file's header, their block's header and the end block.
         "image": [backup[21:-9]],

@@ -28,6 +28,8 @@ pub struct Settings {
     pub log: Log,
     pub tls: Option<Tls>,
     pub users: BTreeMap<String, User>,
+    /// The user that a client with no login is.
+    pub no_auth_user: Option<String>,
     /// Always holds [`DEFAULT_VPN`].
     pub vpns: BTreeMap<String, Vpn>,
 }
@@ -46,6 +48,7 @@ impl Default for Settings {
             log: Log::default(),
             tls: None,
             users: BTreeMap::new(),
+            no_auth_user: None,
             vpns: BTreeMap::from([(DEFAULT_VPN.to_owned(), Vpn::default())]),
         }
     }
@@ -59,6 +62,8 @@ pub struct Listen {
     pub http: Option<String>,
     /// Host names by which the HTTP listener may be reached, besides `localhost` and IP addresses.
     pub http_hosts: Vec<String>,
+    /// Other sites whose pages may use the WebSocket and the API, spelt as a browser's `Origin` is.
+    pub http_origins: Vec<String>,
 }
 
 impl Default for Listen {
@@ -68,6 +73,7 @@ impl Default for Listen {
             amqp: Some("127.0.0.1:5672".into()),
             http: Some("127.0.0.1:8222".into()),
             http_hosts: Vec::new(),
+            http_origins: Vec::new(),
         }
     }
 }
@@ -118,6 +124,8 @@ impl Default for Log {
 pub struct Tls {
     pub cert: PathBuf,
     pub key: PathBuf,
+    /// The NATS listener starts TLS before it sends INFO.
+    pub handshake_first: bool,
 }
 
 /// Text that must reach no log, event or error.
@@ -130,14 +138,27 @@ impl fmt::Debug for Secret {
     }
 }
 
+/// How a user proves who it is.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Proof {
+    /// An argon2id hash in PHC form.
+    Password(Secret),
+    /// The token's SHA-256, in small hexadecimal digits.
+    Token(Secret),
+    /// A user's public nkey.
+    Nkey(String),
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct User {
-    /// An argon2id hash in PHC form.
-    pub password: Secret,
+    /// Only `no_auth_user` may have none.
+    pub proof: Option<Proof>,
     pub vpn: String,
     /// Subject patterns; `[">"]` is everything and `[]` nothing.
     pub publish: Vec<String>,
     pub subscribe: Vec<String>,
+    /// Wins over both.
+    pub deny: Vec<String>,
     pub admin: bool,
 }
 

@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arc_swap::Guard;
 
@@ -16,7 +17,7 @@ use super::record::Message;
 use super::refusal::Refusal;
 use super::remote::Arrival;
 use super::requests::{Deferred, Request};
-use super::reserved::Reserved;
+use super::reserved::{ACK_PREFIX, Reserved};
 use super::router::{ReplyPath, Router};
 use super::vpn::Vpn;
 use crate::clock::Millis;
@@ -179,7 +180,9 @@ impl Batch<'_, '_> {
     }
 
     fn try_publish(&mut self, message: Message<'_>) -> Result<(), Refusal> {
-        let instructions = Instructions::read(message.headers, self.connection.hello.is_bus)?;
+        // Some clients answer a message with its own headers, the broker's among them.
+        let headers = if message.subject.starts_with(ACK_PREFIX) { &[] } else { message.headers };
+        let instructions = Instructions::read(headers, self.connection.hello.is_bus)?;
         if !message.reply.is_empty() {
             check_reply(message.reply)?;
         }
@@ -192,7 +195,7 @@ impl Batch<'_, '_> {
             self.publish_persistent(message, instructions);
             return Ok(());
         }
-        if !message.reply.is_empty() && self.connection.hello.no_responders {
+        if !message.reply.is_empty() && self.connection.no_responders.load(Relaxed) {
             self.check_responders(message);
         }
         self.pass_on(message, instructions);

@@ -1,7 +1,7 @@
 //! A connection, as the rest of the broker sees it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use serde_json::json;
@@ -26,6 +26,8 @@ const MAX_NAME_CHARS: usize = 128;
 /// What a connection says about itself.
 #[derive(Clone, Debug, Default)]
 pub struct Hello {
+    /// From [`Connection::next_id`], if the client was told its id before it logged in.
+    pub id: Option<u64>,
     pub protocol: &'static str,
     pub address: String,
     pub name: String,
@@ -42,6 +44,9 @@ pub struct Hello {
 pub struct Connection {
     pub id: u64,
     pub hello: Hello,
+    /// As in `hello`, until the client says otherwise. A subscription keeps the echo that it began with.
+    pub no_echo: AtomicBool,
+    pub no_responders: AtomicBool,
     pub account: Arc<Account>,
     pub shared: Arc<Shared>,
     pub outbox: Arc<Outbox>,
@@ -56,6 +61,11 @@ pub struct Connection {
 }
 
 impl Connection {
+    pub fn next_id() -> u64 {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        NEXT_ID.fetch_add(1, Relaxed)
+    }
+
     pub(super) fn new(
         mut hello: Hello,
         account: Arc<Account>,
@@ -63,8 +73,7 @@ impl Connection {
         rules: &Arc<Rules>,
         spiller: &Arc<Spiller>,
     ) -> Arc<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let id = NEXT_ID.fetch_add(1, Relaxed);
+        let id = hello.id.unwrap_or_else(Self::next_id);
         hello.name = hello.name.chars().take(MAX_NAME_CHARS).collect();
         let subscriber = Subscriber {
             connection: id,
@@ -81,6 +90,8 @@ impl Connection {
         });
         Arc::new(Self {
             id,
+            no_echo: hello.no_echo.into(),
+            no_responders: hello.no_responders.into(),
             hello,
             rights_revision: AtomicU64::new(account.revision.load(Relaxed)),
             account,

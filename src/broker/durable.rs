@@ -10,13 +10,14 @@ use parking_lot::{Mutex, RwLock};
 use serde_json::json;
 use smallvec::SmallVec;
 
-use super::access::{Account, Users};
+use super::access::Account;
 use super::options::Event;
 use super::outbox::{Session, Touched};
 use super::record::{Message, Record};
 use super::refusal::Refusal;
 use super::router::ReplyPath;
 use super::shared::Shared;
+use super::users::Users;
 use crate::store::disk::DiskBudget;
 use crate::store::journal::{AppendError, CreateError, Damage, DurableId, Journal, OpenError};
 use crate::trie::Trie;

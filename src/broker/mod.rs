@@ -45,6 +45,7 @@ mod subscribing;
 mod subscriptions;
 mod unstored;
 mod upkeep;
+mod users;
 mod vpn;
 mod work;
 
@@ -54,7 +55,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde_json::json;
 
-pub use access::{Account, LoginRefused};
+pub use access::Account;
 pub use batch::Batch;
 pub use client::Client;
 pub use connection::{Connection, Hello};
@@ -70,10 +71,11 @@ pub use reserved::{ACK_PREFIX, EVENT_PREFIX, RECAP_PREFIX, is_reserved};
 pub use router::{Import, ReplyPath, Router};
 pub use selector::Selector;
 pub use upkeep::Upkeep;
+pub use users::{Credentials, LoginRefused, token_digest};
 pub use vpn::{Resources, Vpn};
 
-use self::access::Users;
-use crate::settings::{DEFAULT_VPN, Limits, User};
+use self::users::Users;
+use crate::settings::{DEFAULT_VPN, Limits, Settings};
 
 pub struct Broker {
     pub resources: Arc<Resources>,
@@ -93,12 +95,8 @@ impl Drop for Seat {
 
 impl Broker {
     /// `vpns` must hold the default one, and each that a user names.
-    pub fn new(
-        resources: Arc<Resources>,
-        vpns: Vec<Arc<Vpn>>,
-        users: &BTreeMap<String, User>,
-    ) -> Self {
-        let users = Users::new(users);
+    pub fn new(resources: Arc<Resources>, vpns: Vec<Arc<Vpn>>, settings: &Settings) -> Self {
+        let users = Users::new(settings);
         vpns.iter().for_each(|vpn| vpn.durables.find_owners(&users));
         let vpns = vpns.into_iter().map(|vpn| (vpn.name.clone(), vpn)).collect();
         Self { resources, vpns, users, connections: Arc::default() }
@@ -135,21 +133,39 @@ impl Broker {
         self.connections.load(Relaxed)
     }
 
-    pub fn requires_login(&self) -> bool {
-        self.users.required()
+    pub fn has_users(&self) -> bool {
+        self.users.are_configured()
     }
 
-    /// Checks a password off the routing threads. With no users, anyone is let in as an admin.
+    /// Whether a client with no credentials is turned away.
+    pub fn requires_login(&self) -> bool {
+        !self.users.admit_guests()
+    }
+
+    /// [`Self::authenticate`], for a protocol that has only a name and a password, or neither.
     pub async fn login(
         &self,
         user: &str,
         password: &str,
         from: &str,
     ) -> Result<Arc<Account>, LoginRefused> {
-        self.users.login(user, password).await.inspect_err(|_| {
+        self.authenticate(Credentials::password(user, password), from).await
+    }
+
+    /// Checks credentials, a password off the routing threads. With no users, anyone is an admin.
+    pub async fn authenticate(
+        &self,
+        credentials: Credentials<'_>,
+        from: &str,
+    ) -> Result<Arc<Account>, LoginRefused> {
+        self.users.check(credentials).await.inspect_err(|refused| {
+            let claimed = self.users.claimed_by(credentials);
+            let user = claimed.as_ref().map_or("", |account| &account.name);
             self.monitor().add(Counter::LoginsRefused, 1);
-            // The name is left out, as people type passwords into it.
-            self.monitor().raise("login-refused", || json!({"address": from}));
+            self.monitor().raise("login-refused", || {
+                json!({"user": user, "address": from, "credentials": credentials.kind(),
+                    "reason": refused.to_string()})
+            });
         })
     }
 
@@ -158,11 +174,12 @@ impl Broker {
     }
 
     /// Takes over a new list of users, and applies it to those who are connected.
-    pub fn replace_users(&self, users: &BTreeMap<String, User>) -> Result<(), String> {
-        if let Some(user) = users.values().find(|user| !self.vpns.contains_key(&user.vpn)) {
+    pub fn replace_users(&self, settings: &Settings) -> Result<(), String> {
+        if let Some(user) = settings.users.values().find(|user| !self.vpns.contains_key(&user.vpn))
+        {
             return Err(format!("the VPN {:?} is new, which takes a restart", user.vpn));
         }
-        self.users.replace(users);
+        self.users.replace(settings);
         self.vpns().for_each(|vpn| vpn.durables.find_owners(&self.users));
         self.vpns().for_each(|vpn| subscribing::apply_rights(vpn));
         Ok(())

@@ -45,7 +45,7 @@ counters! {
     Connections "connections_accepted" "Connections that logged in.",
     ProtocolErrors "protocol_errors" "Connections closed for a malformed frame.",
     Denied "requests_refused" "Publishes and subscriptions refused for their form or their rights.",
-    LoginsRefused "logins_refused" "Logins with a wrong user or password.",
+    LoginsRefused "logins_refused" "Logins that were refused.",
     BusIn "bus_messages_in" "Messages taken from the bus.",
     BusOut "bus_messages_out" "Messages sent to the bus.",
     BusUnsent "bus_messages_unsent" "Messages that could not be sent to the bus.",

@@ -180,7 +180,7 @@ impl<'a> Subscribing<'a> {
     ) -> Subscription {
         let mut subscription = Subscription::new(&self.connection.outbox, session, tag, pattern);
         subscription.is_restricted = (grant == Grant::Part).into();
-        subscription.no_echo = self.connection.hello.no_echo;
+        subscription.no_echo = self.connection.no_echo.load(Relaxed);
         subscription
     }
 

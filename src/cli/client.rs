@@ -1,9 +1,9 @@
 //! The connection that every client command makes.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_nats::{
     Client, ConnectErrorKind, ConnectOptions, Event, Message, Request, RequestErrorKind, ServerAddr,
 };
@@ -19,7 +19,7 @@ pub const DEFAULT_SERVER: &str = "nats://127.0.0.1:4222";
 /// one thread and print as they read, so a slow pipe stops the socket long before this.
 const LIBRARY_BACKLOG: usize = 1 << 22;
 
-#[derive(clap::Args, Clone)]
+#[derive(clap::Args, Clone, Default)]
 #[command(next_help_heading = "Connection")]
 pub struct Connection {
     /// The broker; tls://HOST:PORT insists on TLS
@@ -33,6 +33,16 @@ pub struct Connection {
     /// The user's password. Prefer the variable: other users can see a command line
     #[arg(long, global = true, env = "TICKWELL_PASSWORD", hide_env_values = true)]
     password: Option<String>,
+    /// Log in with this token. Prefer the variable, as for a password
+    #[arg(long, global = true, env = "TICKWELL_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// Log in with the nkey whose seed is in this file
+    #[arg(long, global = true, value_name = "FILE", env = "TICKWELL_NKEY", hide_env_values = true)]
+    nkey: Option<PathBuf>,
+    /// Start TLS before the broker's INFO, as its tls.handshake_first asks
+    #[arg(long, global = true, env = "TICKWELL_TLS_FIRST", hide_env_values = true)]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    tls_first: bool,
     /// Use TLS, and trust the authority in this PEM file
     #[arg(long, global = true, value_name = "FILE", env = "TICKWELL_CA", hide_env_values = true)]
     ca: Option<PathBuf>,
@@ -45,7 +55,7 @@ pub struct Connection {
 impl Connection {
     /// An anonymous connection to a broker in this process.
     pub fn local(server: String) -> Self {
-        Self { server, user: None, password: None, ca: None, timeout: Duration::from_secs(30) }
+        Self { server, timeout: Duration::from_secs(30), ..Self::default() }
     }
 
     /// Connects under `name`, which the broker lists with the sessions.
@@ -62,13 +72,9 @@ impl Connection {
                 let sender = sender.clone();
                 async move { drop(sender.send(event).await) }
             });
-        let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let user = self.user.clone().or(address.username().map(decoded));
-        let password = self.password.clone().or(address.password().map(decoded));
-        match (user, password) {
-            (Some(user), Some(password)) => options = options.user_and_password(user, password),
-            (Some(_), None) => bail!("--user needs a password, in TICKWELL_PASSWORD or --password"),
-            (None, _) => {}
+        options = self.with_login(options, &address)?;
+        if self.tls_first {
+            options = options.tls_first();
         }
         if let Some(ca) = &self.ca {
             std::fs::File::open(ca).with_context(|| format!("--ca {}", ca.display()))?;
@@ -77,12 +83,43 @@ impl Connection {
         let place = format!("{}:{}", address.host(), address.port());
         let client = options.connect(address).await.map_err(|error| match error.kind() {
             ConnectErrorKind::AuthorizationViolation => {
-                anyhow!("{place} refused the login; check --user and the password")
+                anyhow!("{place} refused the login; check --user and the password, the token or the nkey")
             }
             _ => anyhow!("cannot connect to {place}: {error}"),
         })?;
         Ok((client, Watch { events }))
     }
+
+    fn with_login(&self, options: ConnectOptions, address: &ServerAddr) -> Result<ConnectOptions> {
+        let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let user = self.user.clone().or(address.username().map(decoded));
+        let password = self.password.clone().or(address.password().map(decoded));
+        Ok(match (user.zip(password), &self.token, &self.nkey) {
+            (Some((user, password)), None, None) => options.user_and_password(user, password),
+            (None, Some(token), None) => options.token(token.clone()),
+            (None, None, Some(file)) => options.nkey(read_seed(file)?),
+            (None, None, None) if self.user.is_some() => {
+                bail!("--user needs a password, in TICKWELL_PASSWORD or --password")
+            }
+            // NATS clients read a URL's user with no password as a token.
+            (None, None, None) => match address.username() {
+                Some(token) => options.token(decoded(token)),
+                None => options,
+            },
+            _ => bail!(
+                "give one of a password, --token and --nkey; the TICKWELL_ variables count too"
+            ),
+        })
+    }
+}
+
+/// The errors quote neither the file nor its name, as either may be the seed.
+fn read_seed(file: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(file).context("--nkey takes a file that holds the seed")?;
+    ensure!(!text.contains("NATS USER JWT"), "--nkey: JWTs are not supported; give the seed alone");
+    let mut words = text.trim_start_matches('\u{feff}').split_whitespace();
+    let seed = words.find(|word| word.starts_with("SU") && nkeys::KeyPair::from_seed(word).is_ok());
+    Ok(seed.context("--nkey: the file holds no user's seed, which starts with SU")?.to_owned())
 }
 
 /// The news that the library gives aside from any call: refusals and a lost connection.
@@ -147,11 +184,15 @@ pub async fn round_trip(client: &Client, inbox: &str) -> Result<()> {
     let mut answers = client.subscribe(inbox.to_owned()).await?;
     // No subscriber sees a `$GET`, and a plain nats-server answers that nobody listens.
     client.publish_with_reply(format!("$GET.{inbox}"), inbox.to_owned(), "".into()).await?;
-    if tokio::time::timeout(Duration::from_secs(2), answers.next()).await.is_err() {
-        // Unless somebody there listens to `>`.
+    let is_nats_server = client.server_info().go.starts_with("go");
+    if is_nats_server {
+        if let Ok(Some(_)) = tokio::time::timeout(Duration::from_secs(2), answers.next()).await {
+            return Ok(());
+        }
+        // Somebody there listens to `>`.
         client.publish(inbox.to_owned(), "".into()).await?;
-        answers.next().await.context("lost the connection to the broker")?;
     }
+    answers.next().await.context("lost the connection to the broker")?;
     Ok(())
 }
 

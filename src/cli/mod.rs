@@ -15,6 +15,7 @@ mod serve;
 mod show_config;
 mod subscribe;
 mod text;
+mod token;
 mod view;
 
 use std::io::{self, Write};
@@ -48,6 +49,8 @@ enum Command {
     Config(show_config::ShowConfig),
     /// Hash a password from standard input, for [users.NAME]
     Passwd,
+    /// Make a token: the first line is for the client, the second for [users.NAME]
+    Token,
     /// Load a running broker, and check every delivery
     Bench(bench::Bench),
     /// Print a shell's completion script
@@ -90,6 +93,7 @@ impl Command {
             Self::Durable(command) => as_client(command.run())?,
             Self::Config(command) => command.run()?,
             Self::Passwd => passwd::run()?,
+            Self::Token => token::run()?,
             Self::Bench(command) => as_client(command.run())?,
             Self::Completions { shell } => {
                 let mut script = Vec::new();

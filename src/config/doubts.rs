@@ -17,6 +17,7 @@ pub fn about(settings: &Settings) -> Vec<String> {
     for (name, user) in &settings.users {
         lists.push((format!("users.{name}.publish"), &user.publish));
         lists.push((format!("users.{name}.subscribe"), &user.subscribe));
+        lists.push((format!("users.{name}.deny"), &user.deny));
     }
     let mut notes = Vec::new();
     for (key, patterns) in lists {

@@ -12,6 +12,7 @@ mod schema;
 mod section;
 #[cfg(test)]
 mod tests;
+mod users;
 mod values;
 
 use std::ffi::OsStr;

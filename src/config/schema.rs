@@ -11,9 +11,9 @@ use tracing::Level;
 use super::given::Givens;
 use super::section::{Record, Section};
 use super::values::{self, Choice, FlowTime, List, Time, count, file, pattern, size, switch};
-use super::{ConfigError, Effective};
+use super::{ConfigError, Effective, users};
 use crate::settings::{
-    Bus, Cache, DEFAULT_VPN, Flow, GIB, Limits, Listen, Log, MIB, Secret, Settings, Tls, User, Vpn,
+    Bus, Cache, DEFAULT_VPN, Flow, GIB, Limits, Listen, Log, MIB, Settings, Tls, Vpn,
 };
 use crate::subject;
 
@@ -50,6 +50,7 @@ pub fn read(givens: &Givens) -> Result<(Settings, Vec<Effective>), ConfigError> 
 fn settings(root: &Section) -> Settings {
     let default = Settings::default();
     let buffer_sizes = values::five_ascending_sizes(BUFFER_SIZE);
+    let no_auth_user = root.optional("no_auth_user", &values::text());
     let settings = Settings {
         name: root.or("name", values::node_name(), default.name),
         data_dir: root.or("data_dir", values::directory(), default.data_dir),
@@ -63,8 +64,10 @@ fn settings(root: &Section) -> Settings {
         tls: Some(root.table("tls")).filter(Section::is_present).map(|tls| Tls {
             cert: tls.required("cert", file()),
             key: tls.required("key", file()),
+            handshake_first: tls.or("handshake_first", switch(), false),
         }),
-        users: users(root),
+        users: users::read(root, no_auth_user.as_deref()),
+        no_auth_user,
     };
     if settings.users.is_empty() && !settings.allow_anonymous {
         refuse_open_listeners(&root.table("listen"), &settings.listen);
@@ -78,6 +81,7 @@ fn listen(table: &Section, default: Listen) -> Listen {
         amqp: table.or("amqp", values::listen_address(), default.amqp),
         http: table.or("http", values::listen_address(), default.http),
         http_hosts: table.or("http_hosts", List(values::host_name()), default.http_hosts),
+        http_origins: table.or("http_origins", List(values::origin()), default.http_origins),
     }
 }
 
@@ -281,36 +285,4 @@ fn bus(table: &Section, caches: &BTreeMap<String, Cache>) -> Bus {
         }
     }
     bus
-}
-
-fn users(root: &Section) -> BTreeMap<String, User> {
-    let (tables, vpns) = (root.table("users"), root.table("vpn").names());
-    let read = |name: String| {
-        // HTTP's Basic authentication ends the name at the first colon.
-        if name.is_empty() || name.contains(|c: char| c == ':' || c.is_control()) {
-            tables.refuse(&name, "a user's name cannot be empty, or hold a colon or control code");
-        }
-        let table = tables.table(&name);
-        let user = user(&table);
-        if user.vpn != DEFAULT_VPN && !vpns.contains(&user.vpn) {
-            table.refuse("vpn", format!("there is no [vpn.{}]", user.vpn));
-        }
-        (name, user)
-    };
-    tables.names().into_iter().map(read).collect()
-}
-
-fn user(table: &Section) -> User {
-    let everything = || vec![">".to_owned()];
-    let password = table.optional("password", &values::password_hash()).unwrap_or_else(|| {
-        table.refuse("password", "is missing");
-        Secret(String::new())
-    });
-    User {
-        password,
-        vpn: table.or("vpn", values::name(), DEFAULT_VPN.to_owned()),
-        publish: table.or("publish", List(pattern()), everything()),
-        subscribe: table.or("subscribe", List(pattern()), everything()),
-        admin: table.or("admin", switch(), false),
-    }
 }

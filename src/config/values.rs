@@ -94,6 +94,31 @@ pub fn password_hash() -> impl Kind<Value = Secret> {
     scalar("an argon2id hash, which `tickwell passwd` makes", parse, |_| HIDDEN.into())
 }
 
+pub fn token_digest() -> impl Kind<Value = Secret> {
+    let parse = |text: &str| {
+        let text = text.trim().to_lowercase();
+        let digits = text.strip_prefix("sha256:")?;
+        let is_digest = digits.len() == 64 && digits.bytes().all(|byte| byte.is_ascii_hexdigit());
+        is_digest.then(|| Secret(digits.to_owned()))
+    };
+    scalar("\"sha256:\" and the token's digest, which `tickwell token` makes", parse, |_| {
+        HIDDEN.into()
+    })
+}
+
+pub fn public_nkey() -> impl Kind<Value = String> {
+    let parse = |text: &str| {
+        let key = text.trim();
+        (key.starts_with('U') && nkeys::KeyPair::from_public_key(key).is_ok())
+            .then(|| key.to_owned())
+    };
+    scalar(
+        "a user's public nkey, which starts with U; its seed stays with the client",
+        parse,
+        show_text,
+    )
+}
+
 pub const NAME_RULE: &str = "a name of at most 128 letters, digits, dashes and underscores";
 
 /// Whether `name` is safe both as one token of a subject and as a file's name.
@@ -277,6 +302,24 @@ fn is_host_name(text: &str) -> bool {
 pub fn host_name() -> impl Kind<Value = String> {
     let parse = |text: &str| is_host_name(text).then(|| text.to_lowercase());
     scalar("a host's name, with no scheme or port", parse, show_text)
+}
+
+/// A site, brought to the one spelling that browsers give it in `Origin`.
+pub fn origin() -> impl Kind<Value = String> {
+    let parse = |text: &str| {
+        let text = text.trim().to_lowercase();
+        let (scheme, place) = text.strip_suffix('/').unwrap_or(&text).split_once("://")?;
+        let (host, port) = match place.rsplit_once(':').filter(|_| !place.ends_with(']')) {
+            Some((host, port)) => (host, Some(port.parse::<u16>().ok()?)),
+            None => (place, None),
+        };
+        let is_host = (is_host_name(host) && host.is_ascii())
+            || format!("{host}:0").parse::<std::net::SocketAddrV6>().is_ok();
+        let port = port.filter(|&port| !matches!((scheme, port), ("http", 80) | ("https", 443)));
+        let port = port.map(|port| format!(":{port}")).unwrap_or_default();
+        (is_name(scheme) && is_host).then(|| format!("{scheme}://{host}{port}"))
+    };
+    scalar("an origin such as \"https://app.example\", with no path or wildcard", parse, show_text)
 }
 
 pub fn server_url() -> impl Kind<Value = Secret> {

@@ -23,10 +23,16 @@ pub enum TlsError {
 }
 
 #[derive(Default)]
-pub struct Tls(ArcSwapOption<ServerConfig>);
+pub struct Tls(ArcSwapOption<Loaded>);
+
+/// The `[tls]` settings, with their files read.
+pub struct Loaded {
+    config: Arc<ServerConfig>,
+    handshake_first: bool,
+}
 
 impl Tls {
-    pub fn load(files: &settings::Tls) -> Result<Arc<ServerConfig>, TlsError> {
+    pub fn load(files: &settings::Tls) -> Result<Arc<Loaded>, TlsError> {
         let read =
             |what, path: &Path| std::fs::read(path).map_err(|e| TlsError::Io(what, path.into(), e));
         let chain: Result<Vec<_>, _> =
@@ -39,16 +45,22 @@ impl Tls {
         let provider = rustls::crypto::ring::default_provider();
         let builder = ServerConfig::builder_with_provider(provider.into());
         let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
-        Ok(Arc::new(builder.with_single_cert(chain, key)?))
+        let config = Arc::new(builder.with_single_cert(chain, key)?);
+        Ok(Arc::new(Loaded { config, handshake_first: files.handshake_first }))
     }
 
     /// Takes effect for new connections.
-    pub fn set(&self, config: Option<Arc<ServerConfig>>) {
-        self.0.store(config);
+    pub fn set(&self, loaded: Option<Arc<Loaded>>) {
+        self.0.store(loaded);
     }
 
     /// `None` when TLS is off.
     pub fn acceptor(&self) -> Option<TlsAcceptor> {
-        self.0.load_full().map(TlsAcceptor::from)
+        self.0.load().as_ref().map(|loaded| loaded.config.clone().into())
+    }
+
+    /// Whether NATS clients start TLS before they are sent INFO.
+    pub fn is_handshake_first(&self) -> bool {
+        self.0.load().as_ref().is_some_and(|loaded| loaded.handshake_first)
     }
 }

@@ -152,16 +152,20 @@ impl Server {
     pub(crate) fn reload(&self, settings: Settings) -> anyhow::Result<()> {
         // A file that was caught half saved must not open the doors.
         let (broker, tls) = (&self.context.broker, &self.context.tls);
-        let loses_users = settings.users.is_empty() && broker.requires_login();
+        let loses_users = settings.users.is_empty() && broker.has_users();
         anyhow::ensure!(!loses_users, "removing the last user takes a restart");
         let loses_tls = settings.tls.is_none() && tls.acceptor().is_some();
         anyhow::ensure!(!loses_tls, "turning tls off takes a restart");
         let tls = settings.tls.as_ref().map(Tls::load).transpose()?;
-        self.context.broker.replace_users(&settings.users).map_err(anyhow::Error::msg)?;
+        self.context.broker.replace_users(&settings).map_err(anyhow::Error::msg)?;
         self.context.tls.set(tls);
         let running = &self.started_with;
-        if (Settings { users: running.users.clone(), tls: running.tls.clone(), ..settings })
-            != *running
+        if (Settings {
+            users: running.users.clone(),
+            tls: running.tls.clone(),
+            no_auth_user: running.no_auth_user.clone(),
+            ..settings
+        }) != *running
         {
             tracing::warn!("settings other than users and tls have changed, and take a restart");
         }
@@ -246,7 +250,7 @@ impl Node {
         let vitals = Vitals::default();
         vitals.spawn_thread("spill", move || spiller.run(store))?;
         Ok(Self {
-            broker: Arc::new(Broker::new(resources, vpns, &settings.users)),
+            broker: Arc::new(Broker::new(resources, vpns, settings)),
             saved,
             vitals,
             _lock: lock,

@@ -52,7 +52,7 @@ pub fn routes() -> Router<Arc<Site>> {
         delete_durable, instances, events, pools
     ),
     components(schemas(ApiError)),
-    security((), ("basic" = []))
+    security((), ("basic" = []), ("bearer" = []))
 )]
 struct Description;
 
@@ -61,8 +61,10 @@ fn description() -> utoipa::openapi::OpenApi {
     use utoipa::openapi::{Content, Ref, ResponseBuilder};
     let mut description = Description::openapi();
     description.info.license = None;
-    let basic = SecurityScheme::Http(Http::new(HttpAuthScheme::Basic));
-    description.components.get_or_insert_default().add_security_scheme("basic", basic);
+    for (name, scheme) in [("basic", HttpAuthScheme::Basic), ("bearer", HttpAuthScheme::Bearer)] {
+        let scheme = SecurityScheme::Http(Http::new(scheme));
+        description.components.get_or_insert_default().add_security_scheme(name, scheme);
+    }
     let error = Content::new(Some(Ref::from_schema_name("ApiError")));
     let refusal = ResponseBuilder::new().description("Refused").content("application/json", error);
     let refusal = refusal.build();

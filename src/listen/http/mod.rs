@@ -5,6 +5,7 @@ mod assets;
 mod error;
 mod gate;
 mod metrics;
+mod origins;
 mod page;
 mod websocket;
 
@@ -34,7 +35,7 @@ const MAX_REPORTS: usize = 2;
 /// What every route shares.
 struct Site {
     context: Context,
-    hosts: gate::Hosts,
+    hosts: origins::Hosts,
     reports: Arc<Semaphore>,
 }
 
@@ -46,7 +47,7 @@ struct Ends {
 }
 
 pub async fn serve(listener: TcpListener, context: Context, listen: Listen) {
-    let (hosts, reports) = (gate::Hosts::new(&listen), Semaphore::new(MAX_REPORTS).into());
+    let (hosts, reports) = (origins::Hosts::new(&listen), Semaphore::new(MAX_REPORTS).into());
     let routes = routes(Arc::new(Site { context: context.clone(), hosts, reports }));
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
@@ -65,16 +66,18 @@ pub async fn serve(listener: TcpListener, context: Context, listen: Listen) {
 
 fn routes(site: Arc<Site>) -> Router {
     Router::new()
-        .merge(assets::routes())
         .merge(api::routes())
         .route("/metrics", get(metrics::metrics))
-        .route("/ws", get(websocket::upgrade))
         .fallback(error::no_such_path)
-        // The gate covers all that is above it, so a new route is closed unless it is put below.
+        // Each layer covers all that is above it, so a new route is closed unless it is put below.
         .layer(middleware::from_fn_with_state(site.clone(), gate::admit))
+        .merge(assets::routes())
+        .route("/ws", get(websocket::upgrade))
+        .layer(middleware::from_fn_with_state(site.clone(), websocket::upgrade_at_root))
+        .layer(middleware::from_fn_with_state(site.clone(), origins::screen))
         .route("/healthz", get(api::health))
         .layer(middleware::map_response(error::in_one_shape))
-        .layer(middleware::map_response(gate::confine))
+        .layer(middleware::map_response(origins::confine))
         .with_state(site)
 }
 

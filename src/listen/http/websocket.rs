@@ -1,18 +1,21 @@
-//! `/ws`: the NATS protocol as a stream of bytes in WebSocket messages, cut anywhere.
+//! `/ws` and `/`: the NATS protocol as a stream of bytes in WebSocket messages, cut anywhere.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Extension;
-use axum::extract::WebSocketUpgrade;
 use axum::extract::ws::{Message, WebSocket};
-use axum::response::Response;
+use axum::extract::{Request, State, WebSocketUpgrade};
+use axum::handler::Handler;
+use axum::http::{HeaderMap, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
 use futures_util::{SinkExt, StreamExt};
 use tokio::io::{AsyncWriteExt, DuplexStream};
 use tokio_util::io::ReaderStream;
 
-use super::Ends;
-use super::api::Caller;
 use super::error::ApiError;
+use super::{Ends, Site, gate};
 use crate::broker::Refusal;
 use crate::listen::nats;
 
@@ -22,21 +25,47 @@ const BATCH_ALLOWANCE: usize = 1 << 20;
 /// How long a peer that does not read may keep a connection that the broker has ended.
 const LINGER: Duration = Duration::from_secs(2);
 
+/// Stock clients that are given only a host and a port ask for `/`, which is also the console's page.
+pub async fn upgrade_at_root(
+    State(site): State<Arc<Site>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let protocol = request.headers().get(header::UPGRADE);
+    let wants_websocket =
+        protocol.is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(b"websocket"));
+    if wants_websocket && request.uri().path() == "/" {
+        return Handler::call(upgrade, request, site).await;
+    }
+    next.run(request).await
+}
+
+/// A page cannot give its WebSocket a header, so a request with no login logs in with its CONNECT.
 pub async fn upgrade(
-    Caller { site, account }: Caller,
+    State(site): State<Arc<Site>>,
     Extension(ends): Extension<Ends>,
+    headers: HeaderMap,
     upgrade: WebSocketUpgrade,
-) -> Result<Response, ApiError> {
+) -> Response {
+    let mut account = None;
+    if headers.contains_key(header::AUTHORIZATION) {
+        match gate::log_in(&site, &headers, ends).await {
+            Ok(logged_in) => account = Some(logged_in),
+            Err(refused) => return gate::challenge(refused, &headers),
+        }
+    }
     let context = site.context.clone();
-    let seat = context.broker.take_seat().ok_or(Refusal::Limit("max_connections"))?;
+    let Some(seat) = context.broker.take_seat() else {
+        return ApiError::from(Refusal::Limit("max_connections")).into_response();
+    };
     let largest = context.broker.limits().max_payload as usize + BATCH_ALLOWANCE;
     let upgrade =
         upgrade.read_buffer_size(BUFFER).max_message_size(largest).max_frame_size(largest);
-    Ok(upgrade.on_upgrade(async move |socket| {
+    upgrade.on_upgrade(async move |socket| {
         site.context.spawn(async move {
             let (near, far) = tokio::io::duplex(BUFFER);
             let speaking = async {
-                nats::serve_stream(far, account, ends.peer.to_string(), &context).await;
+                nats::serve_stream(far, account, ends.local, ends.peer, &context).await;
                 drop(seat);
                 tokio::time::sleep(LINGER).await;
             };
@@ -45,7 +74,7 @@ pub async fn upgrade(
                 () = carry(socket, near) => {}
             }
         });
-    }))
+    })
 }
 
 /// Carries bytes both ways, neither waiting for the other, until the broker closes `pipe`.

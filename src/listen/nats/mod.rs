@@ -1,51 +1,36 @@
 //! The NATS listener: the core client protocol, over TCP, TLS or the console's WebSocket.
 
 mod buffer;
+pub mod connect;
+mod info;
 mod input;
+mod login;
 pub mod parse;
 mod read;
 mod silence;
 mod write;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{FusedFuture, FutureExt};
-use serde::Deserialize;
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpListener;
 
+use self::info::Greeting;
 use self::input::Input;
-use self::parse::{Command, ParseError, Parsed, parse};
+use self::login::{LoggedIn, log_in};
+use self::parse::ParseError;
 use self::read::Reader;
 use self::write::{Control, Writer};
 use super::output::Output;
 use super::socket::{Accepted, Context};
-use crate::broker::{Account, Broker, Closed, Counter, Hello};
+use crate::broker::{Account, Closed, Counter, Hello, LoginRefused};
 
 /// How long a connection that is being closed gets to take its last bytes.
 const LAST_WORDS_TIME: Duration = Duration::from_secs(2);
-
-/// The options of a CONNECT.
-#[derive(Deserialize)]
-#[serde(default)]
-struct Connect {
-    verbose: bool,
-    echo: bool,
-    headers: bool,
-    no_responders: bool,
-    name: Option<String>,
-    user: Option<String>,
-    pass: Option<String>,
-}
-
-impl Default for Connect {
-    fn default() -> Self {
-        let (name, user, pass) = (None, None, None);
-        Self { verbose: true, echo: true, headers: false, no_responders: false, name, user, pass }
-    }
-}
 
 /// Why a connection ends.
 #[derive(Debug, thiserror::Error)]
@@ -55,14 +40,22 @@ enum End {
     Io(#[from] std::io::Error),
     #[error(transparent)]
     Protocol(#[from] ParseError),
-    #[error("Authorization Violation")]
-    LoginRefused,
+    #[error("{}", refusal_text(*.0))]
+    LoginRefused(#[from] LoginRefused),
     #[error("Authentication Timeout")]
     LoginTimeout,
     #[error("Maximum Connections Exceeded")]
     NoSeat,
     #[error(transparent)]
     Broker(Closed),
+}
+
+/// Clients know a refused login by its first two words, and some only if there are no more.
+fn refusal_text(refused: LoginRefused) -> String {
+    match refused {
+        LoginRefused::Wrong => "Authorization Violation".into(),
+        LoginRefused::Jwt => format!("Authorization Violation: {refused}"),
+    }
 }
 
 impl End {
@@ -93,67 +86,77 @@ pub async fn serve(listener: TcpListener, context: Context) {
     }
 }
 
-/// NATS clients read INFO in the clear, and start TLS when it tells them to.
+/// NATS clients read INFO in the clear and start TLS when it tells them to, unless both ends are
+/// set to begin with the handshake.
 async fn serve_socket(Accepted { mut stream, address, seat }: Accepted, context: Context) {
-    let (acceptor, address) = (context.tls.acceptor(), address.to_string());
-    let mut greeting = info(&context.broker, context.broker.requires_login(), acceptor.is_some());
-    if seat.is_none() {
-        greeting += &End::NoSeat.line();
-    }
-    if stream.write_all(greeting.as_bytes()).await.is_err() || seat.is_none() {
+    let Ok(local) = stream.local_addr() else { return };
+    let acceptor = context.tls.acceptor();
+    let mut greeting = Greeting::new(&context.broker, local, address);
+    greeting.tls_required = acceptor.is_some();
+    let is_handshake_first = acceptor.is_some() && context.tls.is_handshake_first();
+    if !is_handshake_first && !greet(&mut stream, &greeting, seat.is_some(), &context).await {
         return;
     }
-    drop(greeting);
-    let hello = Hello { protocol: "nats", address, ..Hello::default() };
     let Some(acceptor) = acceptor else {
         let (reader, writer) = stream.split();
-        return converse(reader, writer, None, hello, &context).await;
+        return converse(reader, writer, None, "nats", &greeting, &context).await;
     };
     // Boxed, so that connections without TLS do not carry its state.
     Box::pin(async {
-        if let Some(Ok(stream)) = context.within_login_time(acceptor.accept(stream)).await {
+        let Some(Ok(mut stream)) = context.within_login_time(acceptor.accept(stream)).await else {
+            return;
+        };
+        if !is_handshake_first || greet(&mut stream, &greeting, seat.is_some(), &context).await {
             let (reader, writer) = tokio::io::split(stream);
-            converse(reader, writer, None, hello, &context).await;
+            converse(reader, writer, None, "nats", &greeting, &context).await;
         }
     })
     .await;
 }
 
-/// Speaks the protocol on a stream whose user has logged in already, such as a WebSocket.
+/// Speaks the protocol on a WebSocket, whose request may have logged in as `account` already.
 pub async fn serve_stream(
     stream: impl AsyncRead + AsyncWrite,
-    account: Arc<Account>,
-    address: String,
+    account: Option<Arc<Account>>,
+    local: SocketAddr,
+    peer: SocketAddr,
     context: &Context,
 ) {
     let (reader, mut writer) = tokio::io::split(stream);
-    let greeting = info(&context.broker, false, false);
-    if writer.write_all(greeting.as_bytes()).await.is_ok() && writer.flush().await.is_ok() {
-        let hello = Hello { protocol: "websocket", address, ..Hello::default() };
-        converse(reader, writer, Some(account), hello, context).await;
+    let mut greeting = Greeting::new(&context.broker, local, peer);
+    greeting.auth_required &= account.is_none();
+    if greet(&mut writer, &greeting, true, context).await {
+        converse(reader, writer, account, "websocket", &greeting, context).await;
     }
 }
 
-fn info(broker: &Broker, auth_required: bool, tls_required: bool) -> String {
-    let name = &broker.resources.node_name;
-    let info = json!({
-        "server_id": name, "server_name": name, "version": env!("CARGO_PKG_VERSION"), "proto": 1,
-        "headers": true, "max_payload": broker.limits().max_payload,
-        "auth_required": auth_required, "tls_required": tls_required,
-    });
-    format!("INFO {info}\r\n")
+/// Sends INFO. Returns whether the connection goes on.
+async fn greet(
+    writer: &mut (impl AsyncWrite + Unpin),
+    greeting: &Greeting,
+    has_seat: bool,
+    context: &Context,
+) -> bool {
+    let mut lines = greeting.line(&context.broker);
+    if !has_seat {
+        lines += &End::NoSeat.line();
+    }
+    writer.write_all(lines.as_bytes()).await.is_ok() && writer.flush().await.is_ok() && has_seat
 }
 
 async fn converse(
     reader: impl AsyncRead + Unpin,
     mut writer: impl AsyncWrite + Unpin,
     account: Option<Arc<Account>>,
-    hello: Hello,
+    protocol: &'static str,
+    greeting: &Greeting,
     context: &Context,
 ) {
-    let (broker, mut input, address) = (&context.broker, Input::new(reader), hello.address.clone());
-    let login = Box::pin(context.within_login_time(log_in(&mut input, account, &address, broker)));
-    let (account, options, explicit) = match login.await.unwrap_or(Err(End::LoginTimeout)) {
+    let broker = &context.broker;
+    let address = greeting.peer.to_string();
+    let mut input = Input::new(reader);
+    let login = Box::pin(log_in(&mut input, &mut writer, account, greeting, context)).await;
+    let LoggedIn { account, options, sent_connect } = match login {
         Ok(logged_in) => logged_in,
         Err(end) => {
             end.count(broker.monitor(), &address);
@@ -164,22 +167,27 @@ async fn converse(
             return linger(input).await;
         }
     };
-    let Connect { verbose, echo, headers, no_responders, name, .. } = options;
-    let name = name.unwrap_or_default();
-    let hello = Hello { name, no_echo: !echo, no_responders: no_responders && headers, ..hello };
+    let hello = Hello {
+        id: Some(greeting.client_id),
+        protocol,
+        address: address.clone(),
+        name: options.name.clone(),
+        no_echo: !options.echo,
+        no_responders: options.hears_of_no_responders(),
+        ..Hello::default()
+    };
     let client = broker.connect(account, hello);
     let connection = client.connection().clone();
     let control = Control::new(&connection);
     let output = Output::new(writer, &client);
     input.charge_to(&connection.shared.memory);
-    if verbose && explicit {
+    control.set_takes_headers(options.headers);
+    if options.verbose && sent_connect {
         control.send(b"+OK\r\n");
     }
     let max_payload = broker.limits().max_payload as usize;
-    let mut reader =
-        Reader { client, control: &control, verbose, max_payload, joining: &context.joining };
-    let mut writing =
-        std::pin::pin!(Writer { output, control: &control, headers, broker }.run().fuse());
+    let mut reader = Reader { client, control: &control, options, max_payload, greeting, context };
+    let mut writing = std::pin::pin!(Writer { output, control: &control, broker }.run().fuse());
     // One task does both halves, so a reply is written by the thread that made it. A failed write
     // does not end the reading, as a publisher that has left may still have messages on the way.
     let write_on = async {
@@ -215,34 +223,4 @@ async fn linger(mut input: Input<impl AsyncRead + Unpin>) {
         }
     };
     _ = tokio::time::timeout(LAST_WORDS_TIME, discard).await;
-}
-
-/// Takes the CONNECT, and says whether there was one. It may be left out if no login is needed.
-async fn log_in(
-    input: &mut Input<impl AsyncRead + Unpin>,
-    account: Option<Arc<Account>>,
-    address: &str,
-    broker: &Broker,
-) -> Result<(Arc<Account>, Connect, bool), End> {
-    let (options, explicit) = loop {
-        match parse(input.unused(), 0) {
-            Ok(Parsed::Incomplete(needed)) => input.fill(needed).await?,
-            Ok(Parsed::Command(Command::Connect(json), len)) => {
-                let options = serde_json::from_slice(json).or(Err(ParseError::Malformed))?;
-                input.advance(len);
-                break (options, true);
-            }
-            Ok(_) | Err(ParseError::PayloadTooLarge) => break (Connect::default(), false),
-            Err(error) => return Err(error.into()),
-        }
-    };
-    let account = match account {
-        Some(account) => account,
-        None => {
-            let [user, pass] =
-                [&options.user, &options.pass].map(|text| text.as_deref().unwrap_or(""));
-            broker.login(user, pass, address).await.or(Err(End::LoginRefused))?
-        }
-    };
-    Ok((account, options, explicit))
 }

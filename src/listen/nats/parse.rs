@@ -25,7 +25,7 @@ pub enum Command<'a> {
     },
     Connect(&'a [u8]),
     Ping,
-    /// A PONG, or an empty line.
+    /// A PONG, an empty line, or a `+OK` or INFO, which nats-server too takes from a client.
     Nothing,
 }
 
@@ -114,6 +114,9 @@ fn parse_any(input: &[u8], max_payload: usize) -> Result<Parsed<'_>, ParseError>
         };
     };
     let (line, start) = (input[..end].trim_ascii(), end + 1);
+    if line.get(..3).is_some_and(|start| start.eq_ignore_ascii_case(b"+OK")) {
+        return Ok(Parsed::Command(Command::Nothing, start));
+    }
     let name_len = line.iter().position(|byte| !byte.is_ascii_alphabetic()).unwrap_or(line.len());
     let (name, rest) = line.split_at(name_len);
     let mut upper = [0; 7];
@@ -122,6 +125,8 @@ fn parse_any(input: &[u8], max_payload: usize) -> Result<Parsed<'_>, ParseError>
     upper.make_ascii_uppercase();
     if upper == b"CONNECT" {
         return Ok(Parsed::Command(Command::Connect(rest), start));
+    } else if upper == b"INFO" {
+        return Ok(Parsed::Command(Command::Nothing, start));
     } else if !matches!(rest.first(), None | Some(b' ' | b'\t')) {
         return Err(ParseError::UnknownOperation);
     }
@@ -144,12 +149,13 @@ fn parse_any(input: &[u8], max_payload: usize) -> Result<Parsed<'_>, ParseError>
             Command::Subscribe { subject, group: Some(group), sid: sid(id)? }
         }
         (b"UNSUB", &[sid]) => Command::Unsubscribe { sid, after: None },
+        // As for nats-server, whatever is not a count above 0 means at once. Clients send -1.
         (b"UNSUB", &[sid, count]) => Command::Unsubscribe {
             sid,
-            after: Some(number(count)? as u64).filter(|&count| count > 0),
+            after: number(count).ok().filter(|&count| count > 0).map(|count| count as u64),
         },
         (b"PING", _) => Command::Ping,
-        (b"PONG" | b"", []) => Command::Nothing,
+        (b"PONG", _) | (b"", []) => Command::Nothing,
         (b"PUB" | b"HPUB" | b"SUB" | b"UNSUB", _) => return Err(ParseError::Malformed),
         _ => return Err(ParseError::UnknownOperation),
     };

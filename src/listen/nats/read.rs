@@ -2,18 +2,22 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::io::AsyncRead;
-use tokio::sync::Semaphore;
 
 use super::End;
+use super::connect::Options;
+use super::info::Greeting;
 use super::input::Input;
 use super::parse::{Command, Parsed, likely_subject, parse, plain_publish};
 use super::silence::Silence;
 use super::write::Control;
 use crate::broker::options::{self, Event};
-use crate::broker::{Client, Refusal, Tag};
+use crate::broker::{Client, Credentials, LoginRefused, Refusal, Tag};
+use crate::listen::socket::Context;
 use crate::{clock, subject};
 
 /// A publisher that is held back cannot have its PINGs answered. Hearing ours keeps it connected.
@@ -26,9 +30,10 @@ const WORK_PER_TURN: usize = super::buffer::SIZE / 2;
 pub struct Reader<'a> {
     pub client: Client,
     pub control: &'a Control<'a>,
-    pub verbose: bool,
+    pub options: Options,
     pub max_payload: usize,
-    pub joining: &'a Semaphore,
+    pub greeting: &'a Greeting,
+    pub context: &'a Context,
 }
 
 impl Reader<'_> {
@@ -69,11 +74,14 @@ impl Reader<'_> {
                     self.subscribe(input);
                     work += WORK_PER_TURN / 2;
                 }
+                Parsed::Command(Command::Connect(json), len) => {
+                    Box::pin(self.connect_again(json)).await?;
+                    input.advance(len);
+                    work += WORK_PER_TURN / 16;
+                }
                 Parsed::Command(command, len) => {
-                    match command {
-                        Command::Ping => self.control.send(b"PONG\r\n"),
-                        Command::Connect(_) if self.verbose => self.control.send(b"+OK\r\n"),
-                        _ => {}
+                    if command == Command::Ping {
+                        self.control.send(b"PONG\r\n");
                     }
                     input.advance(len);
                     work += WORK_PER_TURN / 256;
@@ -82,9 +90,29 @@ impl Reader<'_> {
         }
     }
 
+    /// A later CONNECT may change the options, but not the user.
+    async fn connect_again(&mut self, json: &[u8]) -> Result<(), End> {
+        let claim = self.options.read(json)?;
+        let connection = self.client.connection().clone();
+        let credentials = claim.credentials(&self.greeting.nonce);
+        if credentials != Credentials::None {
+            let account = self.context.broker.authenticate(credentials, &connection.hello.address);
+            if !Arc::ptr_eq(&account.await?, &connection.account) {
+                return Err(LoginRefused::Wrong.into());
+            }
+        }
+        connection.no_echo.store(!self.options.echo, Relaxed);
+        connection.no_responders.store(self.options.hears_of_no_responders(), Relaxed);
+        self.control.set_takes_headers(self.options.headers);
+        if self.options.verbose {
+            self.control.send(b"+OK\r\n");
+        }
+        Ok(())
+    }
+
     /// Publishes the messages at the start of `input`, and returns their length.
     fn publish(&mut self, input: &[u8]) -> usize {
-        let Self { control, verbose, max_payload, .. } = *self;
+        let Self { control, options: Options { verbose, .. }, max_payload, .. } = *self;
         self.client.batch(clock::now(), |batch| {
             let mut rest = input;
             loop {
@@ -100,7 +128,7 @@ impl Reader<'_> {
                 match batch.publish(message) {
                     Ok(()) if verbose => control.send(b"+OK\r\n"),
                     Ok(()) => {}
-                    Err(refusal) => refuse(control, "Publish", message.subject, &refusal),
+                    Err(refusal) => refuse(control, "Publish", message.subject, None, &refusal),
                 }
                 if batch.must_wait() {
                     break;
@@ -112,15 +140,15 @@ impl Reader<'_> {
 
     /// Makes and ends the subscriptions at the start of `input`, as many as one turn allows.
     fn subscribe(&mut self, input: &mut Input<impl AsyncRead + Unpin>) {
-        let Self { control, verbose, max_payload, .. } = *self;
+        let Self { control, options: Options { verbose, .. }, max_payload, .. } = *self;
         self.client.subscribing(clock::now(), |edit| {
             while let Ok(Parsed::Command(command, len)) = parse(input.unused(), max_payload) {
                 let is_done = match command {
                     Command::Subscribe { subject, group, sid } => {
                         let result = edit.subscribe(Tag::from_slice(sid), subject, group);
-                        result
-                            .err()
-                            .is_none_or(|why| refuse_subscription(control, sid, subject, &why))
+                        result.err().is_none_or(|why| {
+                            refuse_subscription(control, sid, subject, group, &why)
+                        })
                     }
                     Command::Unsubscribe { sid, after } => {
                         edit.unsubscribe(sid, after);
@@ -141,7 +169,7 @@ impl Reader<'_> {
 
     /// Waits for a turn at subscribing, and takes it.
     async fn join(&mut self, input: &mut Input<impl AsyncRead + Unpin>) {
-        let _turn = self.joining.acquire().await;
+        let _turn = self.context.joining.acquire().await;
         self.subscribe(input);
         // The turn lasts until the images have been written, and others' sockets looked at.
         tokio::task::yield_now().await;
@@ -161,6 +189,7 @@ fn refuse_subscription(
     control: &Control<'_>,
     sid: &[u8],
     subject: &[u8],
+    group: Option<&[u8]>,
     refusal: &Refusal,
 ) -> bool {
     let hears_events = subject.starts_with(options::PREFIX);
@@ -169,21 +198,32 @@ fn refuse_subscription(
     }
     let is_error = !hears_events || *refusal == Refusal::NotPermitted;
     if is_error {
-        refuse(control, "Subscription", subject, refusal);
+        refuse(control, "Subscription", subject, group, refusal);
     }
     !is_error
 }
 
 /// Only an error in this form is survived by every stock client, so each refusal takes it.
 #[cold]
-fn refuse(control: &Control<'_>, action: &str, subject: &[u8], refusal: &Refusal) {
-    let subject = subject::text(subject).replace(char::is_control, "?");
+fn refuse(
+    control: &Control<'_>,
+    action: &str,
+    subject: &[u8],
+    group: Option<&[u8]>,
+    refusal: &Refusal,
+) {
+    let printable = |name| subject::text(name).replace(char::is_control, "?");
+    let subject = printable(subject);
+    // Clients find the refused subscription by its subject and its queue.
+    let queue =
+        group.map(|group| format!(" using queue \"{}\"", printable(group))).unwrap_or_default();
     let why = match refusal {
         Refusal::NotPermitted => String::new(),
         Refusal::TooManySubscriptions => ": maximum subscriptions exceeded".into(),
         _ => format!(": {refusal}"),
     };
     control.send(
-        format!("-ERR 'Permissions Violation for {action} to \"{subject}\"{why}'\r\n").as_bytes(),
+        format!("-ERR 'Permissions Violation for {action} to \"{subject}\"{queue}{why}'\r\n")
+            .as_bytes(),
     );
 }

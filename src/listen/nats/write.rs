@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
@@ -29,6 +30,7 @@ pub struct Control<'a> {
     outbox: &'a Arc<Outbox>,
     lines: Mutex<Lines>,
     taken: Notify,
+    takes_headers: AtomicBool,
 }
 
 struct Lines {
@@ -53,7 +55,16 @@ impl<'a> Control<'a> {
     pub fn new(connection: &'a Connection) -> Self {
         let charge = Charge::new(&connection.shared.memory);
         let lines = Lines { bytes: Vec::new(), charge, is_last: false, has_no_writer: false };
-        Self { outbox: &connection.outbox, lines: Mutex::new(lines), taken: Notify::new() }
+        Self {
+            outbox: &connection.outbox,
+            lines: Mutex::new(lines),
+            taken: Notify::new(),
+            takes_headers: false.into(),
+        }
+    }
+
+    pub fn set_takes_headers(&self, takes_headers: bool) {
+        self.takes_headers.store(takes_headers, Relaxed);
     }
 
     fn add(&self, write: impl FnOnce(&mut Vec<u8>)) {
@@ -97,8 +108,6 @@ impl<'a> Control<'a> {
 pub struct Writer<'a, W> {
     pub output: Output<W>,
     pub control: &'a Control<'a>,
-    /// The client takes headers.
-    pub headers: bool,
     pub broker: &'a Broker,
 }
 
@@ -130,13 +139,14 @@ impl<W: AsyncWrite + Unpin> Writer<'_, W> {
         // What a full socket leaves unsent is memory too, so many connections take less at a time.
         let share = self.broker.limits().max_buffer_memory / 8 / self.broker.seats_taken().max(1);
         let enough = (share as usize).clamp(4096, buffer::SIZE);
+        let takes_headers = self.control.takes_headers.load(Relaxed);
         self.control.outbox.pull_all(
             clock::now(),
             #[inline(always)]
             |delivery| {
                 match delivery.ack {
-                    Ack::Never => put(delivery.tag, delivery.message, self.headers, out),
-                    _ => put_acknowledged(&delivery, self.headers, out),
+                    Ack::Never => put(delivery.tag, delivery.message, takes_headers, out),
+                    _ => put_acknowledged(&delivery, takes_headers, out),
                 }
                 out.len() < enough
             },

@@ -8,6 +8,7 @@ mod rights;
 mod surroundings;
 mod tls;
 mod voice;
+mod ways_in;
 
 use std::path::Path;
 use std::process::Command;

@@ -24,9 +24,14 @@ fn issue(dir: &Path, name: &str) -> PathBuf {
 }
 
 fn start() -> (Broker, PathBuf) {
+    start_with("")
+}
+
+fn start_with(more: &str) -> (Broker, PathBuf) {
     let dir = tempfile::tempdir().unwrap();
     let ca = issue(dir.path(), "ca.pem");
-    let settings = user("ann", "admin = true") + "[tls]\ncert = 'cert.pem'\nkey = 'key.pem'";
+    let settings =
+        user("ann", "admin = true") + "[tls]\ncert = 'cert.pem'\nkey = 'key.pem'\n" + more;
     (Broker::start_in(dir, &settings, |_| {}), ca)
 }
 
@@ -100,4 +105,18 @@ fn sighup_takes_a_new_certificate_but_not_a_broken_one() {
     broker.signal(Signal::HUP);
     broker.wait_for_log("key.pem");
     assert!(publishes(&broker, &new) && !broker.log().contains("hush"));
+}
+
+#[test]
+fn with_handshake_first_nothing_is_sent_in_the_clear() {
+    let (broker, ca) = start_with("handshake_first = true");
+    let mut command = broker.command(&["pub", "orders", "x", "--user", "ann", "--tls-first"]);
+    command.arg("--ca").arg(ca).env("TICKWELL_PASSWORD", password("ann"));
+    Process::spawn(&mut command).finish().success();
+
+    let mut plain = std::net::TcpStream::connect(broker.nats()).unwrap();
+    std::io::Write::write_all(&mut plain, b"PING\r\n").unwrap();
+    let mut answer = Vec::new();
+    std::io::Read::read_to_end(&mut plain, &mut answer).ok();
+    assert!(!answer.starts_with(b"INFO"));
 }

@@ -38,11 +38,14 @@ fn every_route_but_healthz_refuses_a_foreign_host_or_origin() {
 }
 
 #[test]
-fn every_route_but_healthz_takes_a_login_and_every_change_an_admin() {
+fn all_but_the_consoles_files_takes_a_login_and_every_change_an_admin() {
     let broker = Broker::start(&format!("users.ann.password = '{}'", passwd("p:é")));
     let ann = basic("ann", "p:é");
-    for route in every_route(&broker, &[&ann]) {
-        for header in ["Accept: */*", "Authorization: Basic !", "Authorization: Bearer x"] {
+    let open = ["GET /", "GET /console/main.js", "GET /ws"];
+    assert_eq!(open.map(|route| request(&broker, route, &[]).status), [200, 200, 400]);
+    for route in every_route(&broker, &[&ann]).into_iter().filter(|route| !open.contains(&&**route))
+    {
+        for header in ["Accept: */*", "Authorization: Basic !"] {
             let reply = request(&broker, &route, &[&UPGRADE[..], &[header]].concat());
             assert_eq!(reply.refusal().0, 401, "{route} with {header}");
             assert!(reply.header("www-authenticate").unwrap().starts_with("Basic"));
@@ -51,8 +54,10 @@ fn every_route_but_healthz_takes_a_login_and_every_change_an_admin() {
         assert_eq!(request(&broker, &route, &[&ann]).status == 403, takes_admin, "{route}");
     }
     assert_eq!(request(&broker, "GET /metrics", &[&basic("ann", "p")]).status, 401);
+    let wrong_token = [&UPGRADE[..], &["Authorization: Bearer x"]].concat();
+    assert_eq!(request(&broker, "GET /ws", &wrong_token).refusal().0, 401);
     let stats = request(&broker, "GET /api/v1/stats", &[&ann]).json();
-    assert_eq!(stats["counters"]["logins_refused"], 1);
+    assert_eq!(stats["counters"]["logins_refused"], 2);
     assert_eq!(request(&broker, "GET /healthz", &[]).status, 200);
 }
 
@@ -99,4 +104,59 @@ fn a_request_that_never_ends_or_is_too_large_costs_only_its_connection() {
     _ = write!(large, "GET / HTTP/1.1\r\nX: {}", "x".repeat(1 << 20));
     wait_until("the limit", || broker.http_json("/api/v1/stats")["limits"]["http_head"] == 1);
     unfinished.read_to_end(&mut Vec::new()).unwrap();
+}
+
+#[test]
+fn a_sign_in_page_is_refused_without_the_browsers_password_box() {
+    let broker = Broker::start(&format!("users.ann.password = '{}'", passwd("p")));
+    let reply = request(&broker, "GET /api/v1/user", &["X-Requested-With: a", &basic("ann", "q")]);
+    assert_eq!(reply.refusal(), (401, "login-refused".into()));
+    assert!(reply.header("www-authenticate").unwrap().starts_with("Bearer"));
+}
+
+#[test]
+fn exactly_the_listed_origins_may_use_the_websocket_and_the_api() {
+    let broker = Broker::start(&format!(
+        "listen.http_origins = ['https://App.example:443/', 'http://[::1]:80']\n\
+         users.ann.password = '{}'",
+        passwd("p")
+    ));
+    let ann = basic("ann", "p");
+    for origin in ["https://app.example", "http://[::1]"] {
+        let header = format!("Origin: {origin}");
+        let upgrade = [&UPGRADE[..], &[&header]].concat();
+        for (route, headers, status) in [
+            ("OPTIONS /api/v1/stats", &[&*header][..], 204),
+            ("GET /api/v1/stats", &[&header], 401),
+            ("GET /api/v1/stats", &[&header, &ann], 200),
+            ("GET /ws", &upgrade, 101),
+            ("GET /", &upgrade, 101),
+        ] {
+            let reply = request(&broker, route, headers);
+            assert_eq!(
+                (reply.status, reply.header("access-control-allow-origin")),
+                (status, Some(origin)),
+                "{route}"
+            );
+        }
+    }
+    for origin in [
+        "http://app.example",
+        "https://app.example:1",
+        "https://a.app.example",
+        "https://app.example.org",
+    ] {
+        for route in ["OPTIONS /api/v1/stats", "GET /api/v1/stats", "GET /"] {
+            let reply = request(
+                &broker,
+                route,
+                &[&UPGRADE[..], &[&format!("Origin: {origin}"), &ann]].concat(),
+            );
+            assert_eq!(
+                (reply.status, reply.header("access-control-allow-origin")),
+                (403, None),
+                "{origin}"
+            );
+        }
+    }
 }

@@ -1,5 +1,8 @@
 //! The core NATS protocol.
 
+mod differential;
+mod leniency;
+
 use serde_json::json;
 
 use crate::support::{Broker, Client, Frame, wait_until};

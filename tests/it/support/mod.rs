@@ -4,6 +4,7 @@ mod broker;
 mod client;
 mod nats_server;
 mod process;
+mod websocket;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ pub use client::{Client, Frame, Message};
 pub use nats_server::NatsServer;
 pub use process::{Finished, Process, passwd, run, tickwell};
 pub use rustix::process::Signal;
+pub use websocket::through_websocket;
 
 /// How long a test waits for anything. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(180);

@@ -97,10 +97,6 @@ impl Parcel {
         })
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.bytes.is_empty()
-    }
-
     /// Gives back the room that it will not use, before it waits in a queue.
     pub fn seal(&mut self) {
         self.bytes.shrink_to_fit();

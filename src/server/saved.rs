@@ -4,7 +4,8 @@
 //! if they had none. So a clean shutdown leaves a seal beside the file, and a start removes it.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -136,7 +137,11 @@ impl SavedImages {
             return Ok(());
         }
         let path = self.seal_path();
-        let sealed = seal_of(&self.path).and_then(|seal| std::fs::write(&path, seal));
+        let sealed = seal_of(&self.path).and_then(|seal| {
+            let mut file =
+                File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
+            file.write_all(seal.as_bytes())
+        });
         sealed.with_context(|| format!("cannot write {path:?}"))
     }
 

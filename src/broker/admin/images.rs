@@ -62,16 +62,8 @@ impl Admin {
         Some(read(locked.cache, locked.image(slot?)?))
     }
 
-    /// An image as it is served in `format`. One that the `raw` plug-in holds may be any bytes.
-    pub fn image(
-        &self,
-        subject: &str,
-        format: Option<Encoding>,
-    ) -> Result<(ImageReport, Vec<u8>), Refusal> {
-        self.image_in(None, subject, format)
-    }
-
-    /// [`Self::image`] as a view shows it, if there is one.
+    /// An image as it is served in `format`, and as a view shows it if there is one. An image that
+    /// the `raw` plug-in holds may be any bytes.
     pub fn image_in(
         &self,
         view: Option<&View>,

@@ -84,20 +84,24 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
         if awaits_journal || stream.deliveries_left() == 0 {
             return Ok(());
         }
-        self.notices(slot, session)?;
+        self.notices_before_marks(slot, session)?;
         if session.stream.has_shared_records {
             return Ok(());
         }
         if session.stream.has_untold_shared_loss() {
+            self.notices(slot, session)?;
             if !admits_loss(session) {
                 return Ok(());
             }
             self.shared_loss(slot, session, session.stream.share.end)?;
         }
         loop {
-            self.notices(slot, session)?;
             let backlog = session.stream.backlog.as_mut();
-            match backlog.map_or(Front::Empty, |backlog| backlog.queue.front()) {
+            let front = backlog.map_or(Front::Empty, |backlog| backlog.queue.front());
+            if matches!(front, Front::Lost | Front::Empty) {
+                self.notices(slot, session)?;
+            }
+            match front {
                 Front::Lost if admits_loss(session) => {
                     let backlog = session.stream.backlog.as_mut();
                     let dropped = backlog.map_or(0, |backlog| backlog.queue.take_loss());
@@ -135,9 +139,7 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
             }
             let mut rest = chunk.records.clone();
             let Some(record) = rest.next() else { return Ok(()) };
-            if record.kind != Kind::Loss {
-                self.notices(slot, session)?;
-            }
+            self.notices_before(slot, session, record.kind)?;
             if record.kind == Kind::Barrier {
                 self.journal(slot, session, record.number())?;
             } else if record.kind.is_message() {
@@ -294,11 +296,11 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
         session: &mut SessionState,
         next: &Record<'_>,
     ) -> Step {
-        self.notices(address.slot, session)?;
         if address.before != session.stream.passed {
-            self.shared_loss(address.slot, session, address.before)?;
             self.notices(address.slot, session)?;
+            self.shared_loss(address.slot, session, address.before)?;
         }
+        self.notices_before(address.slot, session, next.kind)?;
         if next.kind.is_message() { self.mended(address.slot, session) } else { Ok(()) }
     }
 
@@ -439,16 +441,39 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
         self.event(slot, session, &Event::Loss { dropped })
     }
 
+    /// Tells the events that go before a record of this kind.
+    fn notices_before(&mut self, slot: u32, session: &mut SessionState, next: Kind) -> Step {
+        match next {
+            Kind::Mark | Kind::Tag => self.notices_before_marks(slot, session),
+            _ => self.notices(slot, session),
+        }
+    }
+
     /// Tells the events whose place has been reached.
-    #[inline]
     fn notices(&mut self, slot: u32, session: &mut SessionState) -> Step {
+        self.notices_while(slot, session, |_| true)
+    }
+
+    /// An event's place counts messages only. So `end-of-images` waits for any marks that are next
+    /// in the backlog: they may be about subjects that had no image to send.
+    fn notices_before_marks(&mut self, slot: u32, session: &mut SessionState) -> Step {
+        self.notices_while(slot, session, |event| !matches!(event, Event::EndOfImages { .. }))
+    }
+
+    fn notices_while(
+        &mut self,
+        slot: u32,
+        session: &mut SessionState,
+        may_go: impl Fn(&Event<'_>) -> bool,
+    ) -> Step {
         if std::mem::take(&mut session.stream.must_start) {
             let pattern = subject::text(session.owed.pattern()).into_owned().into();
             self.event(slot, session, &Event::Start { pattern })?;
         }
         let passed = session.stream.passed.messages;
         while let Some(extras) = &mut session.stream.extras
-            && let Some((_, event)) = extras.notices.pop_front_if(|(after, _)| *after <= passed)
+            && let Some((_, event)) =
+                extras.notices.pop_front_if(|(after, event)| *after <= passed && may_go(event))
         {
             session.stream.awaits_mended &= !matches!(event, Event::Start { .. });
             self.event(slot, session, &event)?;

@@ -428,6 +428,9 @@ impl Sessions {
             return false;
         }
         let session = &mut self.slab[key.slot as usize];
+        if session.owed.seeks_next_image() {
+            return true;
+        }
         let inlet = Inlet {
             key,
             terms: &session.terms,

@@ -43,8 +43,15 @@ impl<S: Sink> Serve<'_, S> {
     /// Queues the conflated deltas whose turn has come, and says what to look at next.
     pub fn tasks(&mut self, now: Millis) -> [Option<Task>; 3] {
         self.release_due(now);
-        if !self.sink.has_room() || self.awaits_lens() {
+        if self.awaits_lens() {
             return Default::default();
+        }
+        if !self.sink.has_room() {
+            return [
+                None,
+                self.owed.seeks_next_image().then_some(Task::Join(self.owed.cursor)),
+                None,
+            ];
         }
         self.start_afresh_if_too_much_is_owed();
         let owed = &mut *self.owed;
@@ -126,7 +133,11 @@ impl<S: Sink> Serve<'_, S> {
             self.sink.put_paced(mark);
         }
         self.put_image(found, true);
-        if image.suspicion().is_none() && mark_untold {
+        // An image says for itself that it is good. One that a filter leaves out cannot.
+        let dictionary = found.cache.dictionary(image.subject());
+        let view = self.sink.options().view.as_deref();
+        let is_left_out = view.is_some_and(|view| !image.is_in(view, dictionary));
+        if image.suspicion().is_none() && (mark_untold || is_left_out) {
             self.sink.put_paced(mark);
         }
         self.sink.note_mending();
@@ -190,6 +201,7 @@ impl<S: Sink> Serve<'_, S> {
         self.owed.cursor = self.walk(step, |serve, image, at| {
             serve.put_first_image(Found { cache: step.locked.cache, image, at });
         });
+        self.owed.cursor_waits = self.owed.cursor != step.next;
     }
 
     /// As [`Self::join`], for the walk that mends a loss.
@@ -221,10 +233,10 @@ impl<S: Sink> Serve<'_, S> {
         let position = |slot| Position::of(step.cache_number, &step.locked, slot);
         for slot in step.slots.clone() {
             if let Some(image) = step.locked.image(slot).filter(|image| self.is_wanted(image)) {
-                visit(self, image, position(slot));
                 if !self.sink.has_room() {
-                    return position(slot + 1);
+                    return position(slot);
                 }
+                visit(self, image, position(slot));
             }
         }
         step.next

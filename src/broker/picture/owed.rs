@@ -24,6 +24,8 @@ pub struct Owed {
     keeps_picture: bool,
     /// Images before this have been queued. It is `END` once they all have.
     pub(super) cursor: Position,
+    /// The cursor has stopped at an image for which there was no room.
+    pub(super) cursor_waits: bool,
     /// The images queued, until `end-of-images` is.
     pub(super) joining: Option<u32>,
     pub(super) single_debt: Option<Debt>,
@@ -64,6 +66,7 @@ impl Owed {
             is_single,
             keeps_picture,
             cursor: if joins && !is_single { Position::default() } else { Position::END },
+            cursor_waits: false,
             joining: joins.then_some(0),
             single_debt: (joins && is_single).then_some(Debt::Join),
             single_is_conflated: false,
@@ -97,6 +100,12 @@ impl Owed {
             || self.single_debt.is_some()
             || self.single_is_conflated
             || self.debts.as_ref().is_some_and(|debts| debts.has_work())
+    }
+
+    /// Whether the cursor can move on without room in the queue. It may find no further image, and
+    /// `end-of-images` then needs no acknowledgement to come first.
+    pub fn seeks_next_image(&self) -> bool {
+        self.joining.is_some() && !self.is_single && !self.cursor_waits
     }
 
     /// Whether some loss has not been made up for yet.

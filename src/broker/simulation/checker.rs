@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::feed::{Feed, State, apply};
+use super::view::View;
 use crate::broker::admin::Admin;
 use crate::broker::options::Event;
 use crate::broker::report::ImageSearch;
@@ -22,6 +23,7 @@ struct Held {
 pub struct Checker {
     /// The subscription's options.
     kind: String,
+    view: View,
     pattern: String,
     held: BTreeMap<String, Held>,
     suspect: BTreeSet<String>,
@@ -34,9 +36,9 @@ pub struct Checker {
 }
 
 impl Checker {
-    pub fn new(kind: &str, pattern: &str, feed: &Feed) -> Self {
+    pub fn new(kind: &str, view: View, pattern: &str, feed: &Feed) -> Self {
         let position = feed.published.len();
-        Self { kind: kind.into(), pattern: pattern.into(), position, ..Self::default() }
+        Self { kind: kind.into(), view, pattern: pattern.into(), position, ..Self::default() }
     }
 
     fn is_live(&self) -> bool {
@@ -60,15 +62,22 @@ impl Checker {
         }
         assert_eq!((self.ends_of_images, self.is_mending), (1, false), "{context}");
         let search = ImageSearch { pattern: Some(self.pattern.clone()), ..ImageSearch::default() };
-        let cached = admin.images(&search).unwrap().images.into_iter().map(|report| {
+        let reports = admin.images(&search).unwrap().images;
+        let suspect = reports.iter().filter(|report| report.suspect.is_some());
+        let suspect = suspect.map(|report| report.subject.clone());
+        assert_eq!(self.suspect, BTreeSet::from_iter(suspect), "{context}");
+
+        let exact = |seq: u64| (!self.view.leaves_updates_out()).then_some(seq);
+        let cached = reports.into_iter().filter_map(|report| {
             let mut state = State::new();
-            let (_, payload) = admin.image(&report.subject, None).unwrap();
+            let (_, payload) = admin.image_in(None, &report.subject, None).unwrap();
             apply(&mut state, &serde_json::from_slice(&payload).unwrap());
-            (report.subject, report.seq.unwrap(), report.suspect.is_some(), state)
+            let shown = self.view.of(&report.subject, &state)?;
+            Some((report.subject, exact(report.seq.unwrap()), shown))
         });
-        let held = self.held.iter().map(|(subject, held)| {
-            (subject.clone(), held.seq, self.suspect.contains(subject), held.state.clone())
-        });
+        let held = self.held.iter();
+        let held =
+            held.map(|(subject, held)| (subject.clone(), exact(held.seq), held.state.clone()));
         assert_eq!(Vec::from_iter(held), Vec::from_iter(cached), "{context}");
     }
 
@@ -86,6 +95,10 @@ impl Checker {
             Some("ok") => _ = self.suspect.remove(&subject),
             Some(_) => _ = self.suspect.insert(subject.clone()),
             None => {}
+        }
+        if headers::get(message.headers, "Tickwell-Reason") == Some("filter") {
+            self.held.remove(&subject);
+            return;
         }
         self.take_message(subject, &serde_json::from_slice(message.payload).unwrap(), feed);
     }
@@ -107,7 +120,8 @@ impl Checker {
                 assert!(std::mem::take(&mut self.is_mending));
                 for (subject, held) in &mut self.held {
                     held.maybe_behind = false;
-                    let is_right = held.state == feed.truth[&(subject.clone(), held.seq)];
+                    let truth = &feed.truth[&(subject.clone(), held.seq)];
+                    let is_right = self.view.of(subject, truth).as_ref() == Some(&held.state);
                     assert!(is_right || self.suspect.contains(subject), "{}: {subject}", self.kind);
                 }
             }
@@ -148,7 +162,8 @@ impl Checker {
         apply(&mut held.state, message);
         held.seq = seq;
         if !is_suspect && !held.maybe_behind {
-            assert_eq!(held.state, feed.truth[&(subject, seq)], "{}: {message}", self.kind);
+            let truth = self.view.of(&subject, &feed.truth[&(subject.clone(), seq)]);
+            assert_eq!(Some(&held.state), truth.as_ref(), "{}: {subject} {message}", self.kind);
         }
     }
 }

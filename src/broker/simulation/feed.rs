@@ -53,6 +53,7 @@ impl Feed {
         let (random, is_book) = (&mut self.random, subject.contains("book"));
         let instrument = self.instruments.entry(subject.clone()).or_default();
         instrument.seq += 1;
+        let first_key = if is_book { b'1' } else { b'a' };
         let dice = random.u8(..100);
         let (msg_type, sent) = match &mut instrument.state {
             Some(_) if dice < 2 => {
@@ -60,7 +61,8 @@ impl Feed {
                 (["DELETE", "EXPIRE"][usize::from(dice)], State::new())
             }
             Some(state) if dice >= 8 => {
-                let (key, value) = (random.u8(1..9).to_string(), random.u64(..1200) / 100 * 97);
+                let key = char::from(first_key + random.u8(..8)).to_string();
+                let value = random.u64(..1200) / 100 * 97;
                 if is_book && value == 0 {
                     state.remove(&key)
                 } else {
@@ -74,7 +76,8 @@ impl Feed {
                 (msg_type, State::from([(key, value)]))
             }
             state => {
-                let image = state.get_or_insert_with(|| State::from([("1".into(), 1)]));
+                let image =
+                    state.get_or_insert_with(|| State::from([(char::from(first_key).into(), 1)]));
                 (if is_book { "BOOK_RECAP" } else { "RECAP" }, image.clone())
             }
         };

@@ -1,6 +1,6 @@
 //! A seeded simulation of the broker, with no sockets, no clock and a disk that fails.
 //!
-//! A feed publishes and backs off, subscribers of every kind join, stall and read, time passes, the
+//! A feed publishes and backs off, subscribers with any options and views join, stall and read, time passes, the
 //! spill thread runs at random, and now and then the broker restarts. Each subscription checks after
 //! every delivery that its picture is right or that it has been told otherwise, and at the end that
 //! it equals the cache. `TICKWELL_SEEDS` sets how many seeds each test runs.
@@ -10,6 +10,7 @@ mod disk;
 mod feed;
 mod orders;
 mod subscriber;
+mod view;
 mod world;
 
 use std::time::Duration;

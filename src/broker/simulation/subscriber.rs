@@ -7,8 +7,9 @@ use fastrand::Rng;
 
 use super::checker::Checker;
 use super::feed::Feed;
+use super::view::View;
 use crate::broker::admin::Admin;
-use crate::broker::options::Options;
+use crate::broker::options::{Event, Options};
 use crate::broker::outbox::SessionKey;
 use crate::broker::{Ack, Client, DeliveryKind, Hello, Tag, Vpn};
 use crate::clock::Millis;
@@ -18,24 +19,57 @@ struct Subscription {
     options: Options,
     /// The payload length of each message that is unacknowledged, and its number if it asks.
     unacknowledged: Vec<(usize, Option<(SessionKey, u64)>)>,
+    /// A loss has been told since a message last asked.
+    follows_loss: bool,
+}
+
+impl Subscription {
+    fn check_window(&mut self, delivery: &Delivery<'_>) {
+        let Some(limits) = self.options.ack else { return };
+        if let DeliveryKind::Event(event) = delivery.kind {
+            self.follows_loss |= matches!(event, Event::Loss { .. });
+            return;
+        }
+        let open = &mut self.unacknowledged;
+        // If the message that was to ask has been dropped, only a further one can open the window.
+        let must_go =
+            open.is_empty() || (self.follows_loss && open.iter().all(|(_, asks)| asks.is_none()));
+        let asks = match delivery.ack {
+            Ack::By(number) => Some((delivery.session, number)),
+            Ack::Later | Ack::Never => None,
+        };
+        self.follows_loss &= asks.is_none();
+        open.push((delivery.message.payload.len(), asks));
+        let bytes = open.iter().map(|&(len, _)| len as u64).sum::<u64>();
+        assert!(open.len() <= limits.messages, "{open:?} in {limits:?}");
+        assert!(
+            bytes <= limits.payload_bytes || (must_go && asks.is_some()),
+            "{open:?} in {limits:?}"
+        );
+    }
 }
 
 pub struct Subscriber {
     client: Client,
     subscriptions: BTreeMap<Tag, Subscription>,
     tags_used: u32,
+    /// Chooses its views.
+    random: Rng,
 }
 
 impl Subscriber {
-    pub fn new(vpn: &Arc<Vpn>) -> Self {
+    pub fn new(vpn: &Arc<Vpn>, random: Rng) -> Self {
         Self {
             client: Client::inside(vpn, Hello::default()),
             subscriptions: BTreeMap::new(),
             tags_used: 0,
+            random,
         }
     }
 
     pub fn subscribe(&mut self, kind: &str, pattern: &str, now: Millis, feed: &Feed) {
+        let view = View::random(&mut self.random, kind);
+        let kind = &format!("{kind}{}", view.options());
         self.tags_used += 1;
         let tag = Tag::from_slice(&self.tags_used.to_be_bytes());
         let text = format!("{kind}.{pattern}");
@@ -43,10 +77,12 @@ impl Subscriber {
         self.client
             .subscribing(now, |edit| edit.subscribe(tag.clone(), address.as_bytes(), None))
             .unwrap();
-        let checker = Checker::new(kind, pattern, feed);
+        let checker = Checker::new(kind, view, pattern, feed);
         let options = Options::parse(&text).unwrap().0;
-        self.subscriptions
-            .insert(tag, Subscription { checker, options, unacknowledged: Vec::new() });
+        self.subscriptions.insert(
+            tag,
+            Subscription { checker, options, unacknowledged: Vec::new(), follows_loss: false },
+        );
     }
 
     /// Ends one subscription, whose slot the next one will take while its records still wait.
@@ -63,22 +99,7 @@ impl Subscriber {
         let more = self.client.connection().outbox.pull_all(now, |delivery| {
             let subscription = self.subscriptions.get_mut(delivery.tag).expect("it is subscribed");
             subscription.checker.take(&delivery, feed);
-            if let Some(limits) = subscription.options.ack
-                && !matches!(delivery.kind, DeliveryKind::Event(_))
-            {
-                let asks = if let Ack::By(number) = delivery.ack {
-                    Some((delivery.session, number))
-                } else {
-                    None
-                };
-                let open = &mut subscription.unacknowledged;
-                open.push((delivery.message.payload.len(), asks));
-                let bytes = open.iter().map(|&(len, _)| len as u64).sum::<u64>();
-                assert!(
-                    open.len() <= limits.messages
-                        && (bytes <= limits.payload_bytes || open.len() == 1)
-                );
-            }
+            subscription.check_window(&delivery);
             taken += 1;
             taken < most
         });

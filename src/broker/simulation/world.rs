@@ -189,7 +189,7 @@ impl<'a> World<'a> {
     }
 
     fn add_subscriber(&mut self) {
-        let mut subscriber = Subscriber::new(&self.node.vpn);
+        let mut subscriber = Subscriber::new(&self.node.vpn, self.random.fork());
         let patterns = match self.random.u8(..5) {
             0 | 1 => Feed::subjects().collect(),
             2 => vec!["md.quote.*".into(), "md.book.1".into()],

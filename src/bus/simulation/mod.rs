@@ -66,10 +66,13 @@ struct World {
 impl World {
     fn new(seed: u64, folder: &std::path::Path) -> Self {
         let mut random = Rng::with_seed(seed);
-        let is_arbitrated = false;
+        let is_arbitrated = seed % 4 == 3;
         let count = random.usize(2..=3);
-        let settings =
-            settings::Cache { stop_on_lost_message: random.u8(..4) > 0, ..Default::default() };
+        let settings = settings::Cache {
+            stop_on_lost_message: random.u8(..4) > 0,
+            arbitrate: is_arbitrated,
+            ..Default::default()
+        };
         let nodes =
             (0..count).map(|number| Node::new(number, settings.clone(), folder, random.fork()));
         let nodes = nodes.collect();
@@ -122,9 +125,12 @@ impl World {
                 self.repair(node, repair);
             }
             self.server.run(self.now);
-            for node in &mut self.nodes {
+            for (number, node) in self.nodes.iter_mut().enumerate() {
                 for (feed, subject) in node.run(&mut self.server, self.now) {
-                    self.feeds[feed].note_asked(&subject);
+                    // A feed that has moved hears nothing on the connection that it left behind.
+                    if self.feeds[feed].entry == Entry::Node(number) {
+                        self.feeds[feed].note_asked(&subject);
+                    }
                 }
             }
             for subject in self.server.recap_requests.drain(..) {

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::held::{Held, LineId, Ticket};
 use crate::cache::sequence::{self, Order};
 use crate::clock::Millis;
-use crate::market::header::{Header, MsgType};
+use crate::market::header::MsgType;
 
 /// Lines that are remembered. The one that has been quiet longest makes way for another.
 const MAX_LINES: usize = 8;

@@ -139,6 +139,7 @@ fn a_message_that_the_bus_would_not_carry_is_refused_to_its_publisher() {
         feed.request_with("md.S2", &persistent, image(1_500_000)).json()["error"]["code"],
         "limit"
     );
+    assert!(feed.error().contains("bus_max_payload"));
     publish(&mut feed, "md.S2", &image(1_040_000));
     wait_for_image(&mut nodes[1].client(), "md.S2", "ok", Some(2));
     assert_unharmed(&nodes, &mut feed);

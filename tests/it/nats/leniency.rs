@@ -99,6 +99,6 @@ fn a_command_that_is_held_up_publishes_nothing_of_its_own() {
     listener.publish("a", "fills the window");
     listener.subscribe(">");
     broker.run(&["pub", "a", &"x".repeat(4000)]).success();
-    assert!(broker.metric("tickwell_publisher_wait_milliseconds_total") > 2000.0);
+    assert!(broker.metric("tickwell_publisher_wait_seconds_total") > 2.0);
     assert_eq!(subjects(&mut listener), [("1".into(), "a".into())]);
 }

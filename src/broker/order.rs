@@ -76,6 +76,8 @@ pub enum Verdict {
     Superseded,
     /// Something later may have been published, so it cannot leave its subject good.
     Doubtful(Reason),
+    /// Something later may have been published, and the feed's own numbers will tell.
+    MaybeLate,
 }
 
 /// An operator's `cache delete`.
@@ -148,6 +150,8 @@ impl Head {
             Verdict::Doubtful(Reason::OrderUnknown)
         } else if shape.is_whole && span.earliest <= blind_until {
             Verdict::Doubtful(Reason::BusLoss)
+        } else if is_superseded || is_overtaken || is_contested {
+            Verdict::MaybeLate
         } else {
             Verdict::InOrder
         }

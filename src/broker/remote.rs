@@ -9,7 +9,7 @@ use super::outbound::Carrier;
 use super::record::Message;
 use super::report::{BusState, EventReport, Health, InstanceReport};
 use super::router::{LockedImage, ReplyPath, Router, ordering};
-use crate::cache::{Effect, Image, Problem, Reason, Source};
+use crate::cache::{Decision, Effect, Image, Problem, Reason, Source};
 use crate::clock::Nanos;
 
 pub trait Remote: Carrier {
@@ -85,7 +85,9 @@ impl Adoption<'_> {
             let scratch = &mut *router.scratch;
             let version = Instructions::read(headers, true).map_or(2, |i| i.payload_version);
             let (read, decision) = cache.read(&subject, payload, version, &mut scratch.packed);
-            if cache.settings.arbitrate && locked.has_applied(slot, &read, decision) {
+            if cache.settings.arbitrate && locked.has_reached(slot, &read) {
+                // An update is another line's copy. An image may instead have restarted the numbers.
+                is_continuous &= decision == Decision::Merge;
                 continue;
             }
             let verdict = match ordering::shape(cache, &read, decision) {

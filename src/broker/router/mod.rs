@@ -300,7 +300,7 @@ impl<'a> Router<'a> {
         };
         let mut outcome = ordering::obey(verdict, decision, (&mut locked, slot), |locked| {
             if cache.settings.arbitrate {
-                let arrival = self.line.arrival(message);
+                let arrival = self.line.arrival(message, verdict != Verdict::InOrder);
                 return locked.arbitrate(
                     slot,
                     (&read, decision),

@@ -27,7 +27,7 @@ pub fn obey<'c>(
 ) -> Outcome {
     // A removed image could not be marked, so a doubtful removal only marks it.
     let is_applied = match verdict {
-        Verdict::InOrder => true,
+        Verdict::InOrder | Verdict::MaybeLate => true,
         Verdict::Doubtful(_) => decision != Decision::Remove || slot.is_none(),
         Verdict::Superseded => false,
     };

@@ -11,7 +11,7 @@ use super::view::View;
 use crate::broker::admin::Admin;
 use crate::broker::options::{Event, Options};
 use crate::broker::outbox::SessionKey;
-use crate::broker::{Ack, Client, DeliveryKind, Hello, Tag, Vpn};
+use crate::broker::{Ack, Client, Delivery, DeliveryKind, Hello, Tag, Vpn};
 use crate::clock::Millis;
 
 struct Subscription {

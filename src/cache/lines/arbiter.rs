@@ -60,6 +60,8 @@ pub struct Arbiter {
     supplier: Option<(LineId, Millis)>,
     /// The last number of an image that a message removed.
     removed_at: Option<u64>,
+    /// The number from which an older image took the subject back, and when.
+    taken_back: Option<(u64, Millis)>,
     /// In the order in which they are to be applied.
     held: VecDeque<Held>,
     held_bytes: usize,
@@ -129,6 +131,7 @@ impl Arbiter {
             );
         let goes_back = is_below(header.seq, line.last);
         let restarts = starts_anew && (goes_back || (is_alone && line.last.is_none()));
+        ticket.may_renumber &= restarts || goes_back || is_alone;
         line.last = header.seq.or(line.last);
         line.publisher = ticket.publisher;
         line.heard = ticket.arrived;
@@ -230,6 +233,22 @@ impl Arbiter {
     pub fn supplied(&mut self, ticket: &Ticket, removed_at: Option<u64>) {
         self.supplier = Some((ticket.line, ticket.arrived));
         self.removed_at = removed_at;
+    }
+
+    /// Whether a message that is being applied after the number `last` leaves the subject short of
+    /// a number that it once had. A lagging line's image does, until that line has caught up.
+    pub fn leaves_behind(&mut self, ticket: &Ticket, last: Option<u64>) -> bool {
+        let seq = ticket.header.seq;
+        if ticket.is_image {
+            let is_overdue = |(_, since)| ticket.arrived > since + LONGEST_LAG;
+            if ticket.may_renumber || self.taken_back.is_some_and(is_overdue) {
+                self.taken_back = None;
+            } else if is_below(seq, last) && self.taken_back.is_none() {
+                self.taken_back = last.map(|last| (last, ticket.arrived));
+            }
+        }
+        self.taken_back.take_if(|&mut (from, _)| seq.is_some() && !is_below(seq, Some(from)));
+        self.taken_back.is_some()
     }
 
     /// Keeps a message until its turn. Without `has_room`, its turn is now.

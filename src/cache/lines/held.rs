@@ -21,6 +21,8 @@ pub struct Ticket {
     pub(super) place: Option<u64>,
     /// It is applied whatever its number.
     pub(super) is_decided: bool,
+    /// If it is an image below the last number, the feed has started its numbers again.
+    pub(super) may_renumber: bool,
 }
 
 /// What came with a message, and has to be passed on with it.

@@ -39,6 +39,8 @@ pub enum Arrival<'a> {
     New {
         connection: u64,
         envelope: Envelope<'a>,
+        /// Another node may have brought a message that was published after it.
+        may_be_late: bool,
     },
     Released(&'a Ticket),
 }
@@ -89,7 +91,7 @@ impl Locked<'_> {
         outcome.suspect_after = suspicion;
         let (ticket, verdict) = match arrival {
             Arrival::Released(ticket) => (*ticket, arbiter.judge_again(ticket, image, wait)),
-            Arrival::New { connection, envelope } => {
+            Arrival::New { connection, envelope, may_be_late } => {
                 let mut ticket = Ticket {
                     line: match decoded.header.sender {
                         0 => LineId::Connection(connection),
@@ -101,6 +103,7 @@ impl Locked<'_> {
                     is_image,
                     place: None,
                     is_decided: false,
+                    may_renumber: !may_be_late,
                 };
                 let verdict = arbiter.hear(&mut ticket, image, wait);
                 if matches!(verdict, Verdict::Hold | Verdict::ApplyAfterHeld) {
@@ -123,6 +126,7 @@ impl Locked<'_> {
                 let is_removal = decision == Decision::Remove;
                 let removed_at = ticket.header.seq.or(last).filter(|_| is_removal);
                 arbiter.supplied(&ticket, removed_at);
+                let is_behind = arbiter.leaves_behind(&ticket, last);
                 let publisher = arbiter.publisher(ticket.publisher);
                 let source = Source { publisher, now: ticket.arrived };
                 // By itself, a 0 that skips numbers at the wrap would be taken for no number.
@@ -137,6 +141,12 @@ impl Locked<'_> {
                 }
                 outcome = self.apply(slot, message, decision, source, spare);
                 outcome.suspect_before = suspicion;
+                if let Some(slot) = outcome.slot.filter(|_| is_behind && !is_removal) {
+                    outcome.suspect_after = self.change(slot, |image| {
+                        image.suspect(Reason::OlderImage);
+                        image.suspicion()
+                    });
+                }
             }
             (Verdict::Drop, Some(slot)) if arbiter.is_left_behind(&ticket, last) => {
                 self.change(slot, |image| image.suspect(Reason::Gap));
@@ -150,20 +160,14 @@ impl Locked<'_> {
         outcome
     }
 
-    /// Whether the image in `slot` has come as far as an update, by some line's copy of it.
-    pub fn has_applied(
-        &self,
-        slot: Option<usize>,
-        message: &Message<'_>,
-        decision: Decision,
-    ) -> bool {
-        let (Some(image), Ok(update)) = (slot.and_then(|slot| self.image(slot)), &message.decoded)
+    /// Whether the image in `slot` has come as far as a message's number.
+    pub fn has_reached(&self, slot: Option<usize>, message: &Message<'_>) -> bool {
+        let (Some(image), Ok(message)) = (slot.and_then(|slot| self.image(slot)), &message.decoded)
         else {
             return false;
         };
-        let numbers = image.seq().zip(update.header.seq.filter(|&seq| seq != 0));
-        decision == Decision::Merge
-            && image.awaited_part == 0
+        let numbers = image.seq().zip(message.header.seq.filter(|&seq| seq != 0));
+        image.awaited_part == 0
             && numbers.is_some_and(|(last, seq)| sequence::distance(last, seq) <= 0)
     }
 

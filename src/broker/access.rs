@@ -60,11 +60,15 @@ impl Rights {
         self.grant(subject) == Grant::All
     }
 
-    /// Patterns that together match just those subjects of `pattern` that it may hear.
-    pub fn audible_part(&self, pattern: &str) -> Vec<String> {
-        let rights =
-            self.subscribe.iter().filter(|right| overlap(right.as_bytes(), pattern.as_bytes()));
-        rights.map(|right| crate::subject::combine(right, pattern, false)).collect()
+    /// Patterns that together match just those subjects of `pattern` that it may hear. `None` if
+    /// some are denied, since patterns cannot leave subjects out.
+    pub fn audible_part(&self, pattern: &str) -> Option<Vec<String>> {
+        let overlaps = |other: &&String| overlap(other.as_bytes(), pattern.as_bytes());
+        if self.deny.iter().any(|denied| overlaps(&denied)) {
+            return None;
+        }
+        let rights = self.subscribe.iter().filter(overlaps);
+        Some(rights.map(|right| crate::subject::combine(right, pattern, false)).collect())
     }
 
     pub fn grant(&self, pattern: &[u8]) -> Grant {

@@ -59,19 +59,9 @@ impl<W: AsyncWrite + Unpin> Output<W> {
         }
     }
 
-    /// Whether some of what was given to [`Self::write`] is still to be written.
+    /// Whether some of what was given to [`Self::begin`] is still to be written.
     pub fn has_unsent(&self) -> bool {
         !self.in_memory.is_empty() || !self.on_disk.is_empty() || self.disk_work.is_some()
-    }
-
-    /// Writes what is left from before, then `bytes`, which it empties. It tells the outbox when
-    /// the socket is full, and the caller says when it is writable again. This is cancel-safe.
-    pub async fn write(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
-        if self.has_unsent() {
-            Box::pin(self.write_unsent()).await?;
-        }
-        self.begin(bytes).await?;
-        self.finish().await
     }
 
     /// Writes as much of `bytes` as the socket takes at once, keeps the rest, and empties `bytes`.

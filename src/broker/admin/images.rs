@@ -83,11 +83,12 @@ impl Admin {
     pub fn delete_images(&self, pattern: &str) -> Result<u64, Refusal> {
         self.require_admin()?;
         Self::check_pattern(&self.account, pattern)?;
-        self.note("delete-images", pattern.into());
         if let Some(remote) = self.vpn.remote.get() {
-            remote
-                .share_deletion(&self.account.rights.load().audible_part(pattern), clock::nanos());
+            // Other nodes are sent patterns, and would delete what is denied to this user too.
+            let patterns = self.account.rights.load().audible_part(pattern);
+            remote.share_deletion(&patterns.ok_or(Refusal::NotPermitted)?, clock::nanos());
         }
+        self.note("delete-images", pattern.into());
         Ok(self.vpn.act_on_images(self.matching(pattern), |router, image| router.remove(image)))
     }
 

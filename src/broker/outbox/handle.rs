@@ -6,7 +6,6 @@ use super::disk::Lock;
 use super::driver::Outbox;
 use super::pull::Delivery;
 use super::session::{DurableFeed, SessionKey, Terms, Upstream};
-use super::sessions::Gauges;
 use super::turns::SHARED;
 use crate::broker::options::{Event, Images, Options};
 use crate::broker::picture::Sink;
@@ -62,10 +61,6 @@ impl Session {
         Self::of(outbox, SessionKey { id, slot })
     }
 
-    pub fn id(&self) -> u64 {
-        self.key.id
-    }
-
     /// Its subscription as the client wrote it; empty for a connection's plain subscriptions.
     pub fn label(&self) -> String {
         self.terms.label(&self.pattern)
@@ -105,12 +100,6 @@ impl Session {
     /// Whether it has had the count of an unsubscribe.
     pub(in crate::broker) fn is_spent(&self) -> bool {
         self.outbox.lock().get(self.key).is_none_or(|session| session.stream.deliveries_left() == 0)
-    }
-
-    /// `None` once the session has gone.
-    pub fn gauges(&self, now: Millis) -> Option<Gauges> {
-        let sessions = self.outbox.lock();
-        sessions.get(self.key).map(|session| sessions.gauges(session, now))
     }
 
     /// Has the image of one more subject sent, before any more of its changes.

@@ -16,6 +16,8 @@ use crate::market::header::MsgType;
 /// What an allocation and the counts of an `Arc` add to a subject's length.
 const SUBJECT_OVERHEAD: usize = 32;
 
+type SubjectDelta = (Arc<[u8]>, Box<Delta>);
+
 enum Pending {
     Delta(Box<Delta>),
     Image(Position),
@@ -186,11 +188,7 @@ impl Conflater {
     }
 
     /// Gives the next subject its turn, if that has come. Returns `Some(None)` if it had no delta.
-    pub fn take_turn(
-        &mut self,
-        now: Millis,
-        interval: u64,
-    ) -> Option<Option<(Arc<[u8]>, Box<Delta>)>> {
+    pub fn take_turn(&mut self, now: Millis, interval: u64) -> Option<Option<SubjectDelta>> {
         if self.unlisted_turn <= now {
             self.due.take_from(&mut self.unlisted);
         }

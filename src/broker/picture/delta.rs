@@ -102,7 +102,7 @@ impl Delta {
         self.fields.len() > MAX_DELTA_LEN
     }
 
-    pub fn to_payload(&mut self, format: Option<Encoding>) -> Vec<u8> {
+    pub fn encode(&mut self, format: Option<Encoding>) -> Vec<u8> {
         let (mut packed, mut payload) = (Vec::new(), Vec::new());
         let count = Some(self.count).filter(|&count| count > 1);
         match &mut self.net {

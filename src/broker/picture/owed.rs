@@ -321,7 +321,7 @@ impl Owed {
         if matches!(self.debt(subject), Some(Debt::Lost { .. })) {
             return sink.turn_away(1);
         }
-        let payload = delta.to_payload(sink.options().format);
+        let payload = delta.encode(sink.options().format);
         let message = Message { headers: &delta.headers, ..Message::new(subject, &payload) };
         self.put(Record::live(message), false, sink);
     }

@@ -68,7 +68,7 @@ fn add_node(registry: &mut Registry, stats: &Stats) {
     gauges(registry, ("build_info", "Always 1", "version"), [(&*stats.version, 1)]);
     for (name, help, value) in [
         ("uptime_seconds", "Time since the start", stats.uptime_seconds),
-        ("buffer_memory_bytes", "Memory in all session buffers", stats.buffer_bytes),
+        ("buffer_memory_bytes", "Memory that is held for clients", stats.buffer_bytes),
         ("buffer_memory_limit_bytes", "The setting max_buffer_memory", stats.max_buffer_memory),
         ("spill_bytes", "Disk in all disk queues", stats.spill_bytes),
         ("journal_bytes", "Disk in persistent messages", stats.durable_bytes),

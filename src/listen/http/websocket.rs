@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::Extension;
 use axum::extract::ws::{Message, WebSocket};
-use axum::extract::{Request, State, WebSocketUpgrade};
+use axum::extract::{RawQuery, Request, State, WebSocketUpgrade};
 use axum::handler::Handler;
 use axum::http::{HeaderMap, header};
 use axum::middleware::Next;
@@ -41,14 +41,16 @@ pub async fn upgrade_at_root(
 }
 
 /// A page cannot give its WebSocket a header, so a request with no login logs in with its CONNECT.
+/// With `?login=http` it is challenged instead, and a browser answers with the login that it has.
 pub async fn upgrade(
+    RawQuery(query): RawQuery,
     State(site): State<Arc<Site>>,
     Extension(ends): Extension<Ends>,
     headers: HeaderMap,
     upgrade: WebSocketUpgrade,
 ) -> Response {
     let mut account = None;
-    if headers.contains_key(header::AUTHORIZATION) {
+    if headers.contains_key(header::AUTHORIZATION) || query.as_deref() == Some("login=http") {
         match gate::log_in(&site, &headers, ends).await {
             Ok(logged_in) => account = Some(logged_in),
             Err(refused) => return gate::challenge(refused, &headers),

@@ -184,7 +184,8 @@ impl Pass<'_> {
 
     #[inline(always)]
     fn may_create_level(&self) -> bool {
-        !self.level.is_delete && !(self.book_type == BY_ENTRY && self.entry.is_delete())
+        let is_entry_delete = self.book_type == BY_ENTRY && self.entry.is_delete();
+        !self.level.is_delete && !is_entry_delete
     }
 
     /// Applies the current level's fields, and says whether the level is still there.

@@ -76,3 +76,17 @@ fn it_outlives_the_node_that_it_was_made_on_and_reaches_one_that_was_down() {
     wait_for_subjects(&b, "b", &["md.kept"]);
     wait_for_subjects(&a, "a", &["md.kept"]);
 }
+
+#[test]
+fn it_is_refused_where_other_nodes_would_delete_what_is_denied_to_the_admin() {
+    let server = NatsServer::start();
+    let a =
+        start_node("a", &server.url(), &format!("{}admin = true\ndeny = ['md.kept']", user("ann")));
+    let b = start_node("b", &server.url(), "");
+    wait_until_serving(&b, 2);
+    fill(&b, &b);
+    let delete = |pattern| a.run(&["cache", "delete", pattern, "--user=ann", "--password=pw"]);
+    assert!(delete("md.>").failure().contains("not permitted"));
+    delete("md.old.>").success();
+    wait_for_subjects(&b, "b", &["md.kept"]);
+}

@@ -45,7 +45,7 @@ export class Feed {
   }
 
   #connect() {
-    const url = new URL("ws", location.origin + location.pathname);
+    const url = new URL("ws?login=http", location.origin + location.pathname);
     url.protocol = url.protocol.replace("http", "ws");
     this.#socket = Object.assign(new WebSocket(url), { binaryType: "arraybuffer" });
     this.#socket.onmessage = ({ data }) => this.#read(new Uint8Array(data));

@@ -122,6 +122,7 @@ impl Arbiter {
         ticket.header.seq = ticket.header.seq.filter(|&seq| seq != 0 || wraps);
         let header = ticket.header;
         let is_alone = self.feeding().next().is_none();
+        let is_too_late_for_a_copy = self.since_supplied(ticket.arrived) > LONGEST_LAG;
         let line = &mut self.lines[index];
         let starts_anew = ticket.is_image
             && header.part == 1
@@ -131,7 +132,7 @@ impl Arbiter {
             );
         let goes_back = is_below(header.seq, line.last);
         let restarts = starts_anew && (goes_back || (is_alone && line.last.is_none()));
-        ticket.may_renumber &= restarts || goes_back || is_alone;
+        ticket.may_renumber &= restarts || goes_back || is_alone || is_too_late_for_a_copy;
         line.last = header.seq.or(line.last);
         line.publisher = ticket.publisher;
         line.heard = ticket.arrived;

@@ -196,6 +196,19 @@ fn a_feed_that_goes_on_under_lower_numbers_is_not_taken_for_a_copy_for_ever() {
 }
 
 #[test]
+fn a_lagging_lines_image_mends_a_subject_only_once_that_line_has_caught_up() {
+    let desk = Desk::new(1);
+    desk.send(A, "QUOTE", &[2, 3, 5]);
+    desk.pass(100);
+    desk.expect(&[2, 3, 5], Some(Reason::Gap));
+    desk.send(B, "RECAP", &[3]);
+    desk.send(B, "QUOTE", &[4]);
+    desk.expect(&[3, 4], Some(Reason::OlderImage));
+    desk.send(B, "QUOTE", &[5]);
+    desk.expect(&[5], None);
+}
+
+#[test]
 fn a_lagging_line_neither_brings_back_nor_removes_a_subject() {
     let desk = Desk::new(1);
     desk.send(A, "DELETE", &[3]);

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::Reason;
+use crate::cache::sequence::distance;
 use crate::clock::{self, MILLISECOND, Millis, Nanos};
 use crate::subject;
 use crate::trie::Trie;
@@ -24,6 +25,8 @@ pub const DIRECT: OriginId = 1 << 63;
 /// A message from such a publisher is assumed to reach all nodes within this time of each other.
 pub const TRANSIT: Nanos = 100 * MILLISECOND;
 
+/// An image that may be from this little before a deletion is taken to have followed it.
+const DELETION_DOUBT: Nanos = 50 * MILLISECOND;
 const SHARDS: usize = 256;
 
 /// A time on this node's clock that is known only to lie between two others.
@@ -65,8 +68,8 @@ pub enum Evidence {
 pub struct Shape {
     /// It is an image or a removal, which makes all earlier messages needless.
     pub is_whole: bool,
-    /// The cache puts it in order by the feed's own numbers.
-    pub is_arbitrated: bool,
+    /// Its number, if the cache puts it in order by the feed's own numbers.
+    pub number: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,8 +79,6 @@ pub enum Verdict {
     Superseded,
     /// Something later may have been published, so it cannot leave its subject good.
     Doubtful(Reason),
-    /// Something later may have been published, and the feed's own numbers will tell.
-    MaybeLate,
 }
 
 /// An operator's `cache delete`.
@@ -103,11 +104,13 @@ pub struct Head {
     whole_tag: u64,
     /// Since that message, one origin went on with updates where another left off, by this time.
     resumed_at: Nanos,
+    /// The highest [`Shape::number`] since the last whole message that was certainly the latest.
+    highest_number: u64,
 }
 
 impl Head {
     /// Bytes that [`Self::write`] appends.
-    pub const LEN: usize = 56;
+    pub const LEN: usize = 64;
 
     /// For an image of which only the publisher is known, and a time by which it was published.
     pub fn untimed(origin: OriginId, latest: Nanos) -> Self {
@@ -130,7 +133,7 @@ impl Head {
             is_same_origin && matches!(evidence, Evidence::Timed { .. }) && id.tag < self.last.tag;
         let is_superseded =
             span.latest < self.whole_from || (is_overtaken && id.tag < self.whole_tag);
-        if is_superseded && !shape.is_arbitrated {
+        if is_superseded && shape.number.is_none() {
             return Verdict::Superseded;
         }
         if !is_same_origin {
@@ -146,15 +149,25 @@ impl Head {
             self.resumed_at = 0;
         }
         let is_contested = self.contested_until != 0 && span.earliest <= self.contested_until;
-        if (is_overtaken || is_contested) && !shape.is_arbitrated {
+        let may_be_late = is_superseded || is_overtaken || is_contested;
+        if self.is_in_doubt(shape, may_be_late) {
             Verdict::Doubtful(Reason::OrderUnknown)
         } else if shape.is_whole && span.earliest <= blind_until {
             Verdict::Doubtful(Reason::BusLoss)
-        } else if is_superseded || is_overtaken || is_contested {
-            Verdict::MaybeLate
         } else {
             Verdict::InOrder
         }
+    }
+
+    /// A numbered message is settled by its number. But the cache may have had no image to apply a
+    /// higher one to, so a late image is doubted here.
+    fn is_in_doubt(&mut self, shape: Shape, may_be_late: bool) -> bool {
+        let Some(number) = shape.number else { return may_be_late };
+        let is_below = self.highest_number != 0 && distance(self.highest_number, number) < 0;
+        if !is_below || (shape.is_whole && !may_be_late) {
+            self.highest_number = number;
+        }
+        is_below && shape.is_whole && may_be_late
     }
 
     /// Notes how a message from another origin than the last one stands against that one.
@@ -198,9 +211,12 @@ impl Head {
     }
 
     pub fn write(&self, out: &mut Vec<u8>) {
-        let Self { last, latest, contested_until, whole_from, whole_tag, resumed_at } = *self;
-        let MessageId { origin, tag } = last;
-        for number in [origin, tag, latest, contested_until, whole_from, whole_tag, resumed_at] {
+        let MessageId { origin, tag } = self.last;
+        let Self { latest, contested_until, whole_from, whole_tag, resumed_at, .. } = *self;
+        let highest = self.highest_number;
+        for number in
+            [origin, tag, latest, contested_until, whole_from, whole_tag, resumed_at, highest]
+        {
             out.put_u64_le(number);
         }
     }
@@ -208,8 +224,8 @@ impl Head {
     /// Reads another node's. `translate` puts a time on that node's clock onto this one's.
     pub fn read(bytes: &[u8; Self::LEN], translate: impl Fn(Nanos) -> Span) -> Self {
         let mut bytes = &bytes[..];
-        let [origin, tag, latest, contested_until, whole_from, whole_tag, resumed_at] =
-            [(); 7].map(|()| bytes.get_u64_le());
+        let [origin, tag, latest, contested_until, whole_from, whole_tag, resumed_at, highest] =
+            [(); 8].map(|()| bytes.get_u64_le());
         let translate = |time| if time == 0 { Span::default() } else { translate(time) };
         Self {
             last: MessageId { origin, tag },
@@ -218,6 +234,7 @@ impl Head {
             whole_from: translate(whole_from).earliest,
             whole_tag,
             resumed_at: translate(resumed_at).latest,
+            highest_number: highest,
         }
     }
 }
@@ -303,8 +320,36 @@ impl Order {
                     message.evidence = Evidence::Timed { follows: Some(head.last) };
                 }
             }
-            head.take(message, shape, self.own, self.blind_until(cache_number))
+            self.place(subject, head, (message, shape), self.blind_until(cache_number))
         })
+    }
+
+    /// As [`Head::take`], and doubts an image that may be from before a deletion of its subject.
+    #[inline]
+    pub fn place(
+        &self,
+        subject: &[u8],
+        head: &mut Head,
+        (message, shape): (&Published, Shape),
+        blind_until: Nanos,
+    ) -> Verdict {
+        match head.take(message, shape, self.own, blind_until) {
+            Verdict::InOrder if shape.is_whole && self.was_deleted_during(subject, message) => {
+                Verdict::Doubtful(Reason::OrderUnknown)
+            }
+            verdict => verdict,
+        }
+    }
+
+    fn was_deleted_during(&self, subject: &[u8], message: &Published) -> bool {
+        let Published { id, span, evidence } = *message;
+        let is_unsure = |deletion: &&Deletion| {
+            deletion.id.origin != id.origin && deletion.span.latest > span.earliest + DELETION_DOUBT
+        };
+        evidence != Evidence::Prompt
+            && span.earliest < self.deleted_until.load(Relaxed)
+            && (self.deletions.load().iter().filter(is_unsure))
+                .any(|deletion| subject::covers(deletion.pattern.as_bytes(), subject))
     }
 
     pub fn blind_until(&self, cache_number: usize) -> Nanos {
@@ -370,8 +415,8 @@ mod tests {
 
     const OWN: OriginId = DIRECT + 1;
     const OTHER: OriginId = DIRECT + 2;
-    const IMAGE: Shape = Shape { is_whole: true, is_arbitrated: false };
-    const UPDATE: Shape = Shape { is_whole: false, is_arbitrated: false };
+    const IMAGE: Shape = Shape { is_whole: true, number: None };
+    const UPDATE: Shape = Shape { is_whole: false, number: None };
     const UNKNOWN: Verdict = Verdict::Doubtful(Reason::OrderUnknown);
 
     fn timed(origin: OriginId, earliest: Nanos, latest: Nanos) -> Published {
@@ -408,6 +453,28 @@ mod tests {
         let evidence = Evidence::Timed { follows: Some(first.id) };
         let second = Published { evidence, ..timed(OTHER, 18, 22) };
         assert_eq!(verdicts([(first, IMAGE), (second, IMAGE)])[1], Verdict::InOrder);
+    }
+
+    #[test]
+    fn a_late_image_is_doubted_if_it_is_numbered_below_an_update() {
+        let update = (timed(OWN, 20, 20), Shape { number: Some(5), ..UPDATE });
+        let late = |number| (timed(OTHER, 10, 30), Shape { number: Some(number), ..IMAGE });
+        assert_eq!(
+            verdicts([update, late(4), late(5)]),
+            [Verdict::InOrder, UNKNOWN, Verdict::InOrder]
+        );
+    }
+
+    #[test]
+    fn an_image_that_waited_while_its_subject_was_deleted_is_doubted() {
+        const SECOND: Nanos = 1000 * MILLISECOND;
+        let order = Order::new(OWN, 1, 10);
+        let Published { id, span, .. } = timed(OWN, 2 * SECOND, 2 * SECOND);
+        order.set_deletions(vec![Deletion { id, span, pattern: "a".into() }]);
+        let judge =
+            |subject, from| order.judge(0, subject, &mut timed(OTHER, from, 3 * SECOND), IMAGE);
+        assert_eq!([judge(b"a", SECOND), judge(b"b", SECOND)], [UNKNOWN, Verdict::InOrder]);
+        assert_eq!(judge(b"a", 3 * SECOND), Verdict::InOrder);
     }
 
     #[test]

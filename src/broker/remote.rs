@@ -92,7 +92,7 @@ impl Adoption<'_> {
             }
             let verdict = match ordering::shape(cache, &read, decision) {
                 Some(_) if order.was_deleted_since(&subject, &published) => Verdict::Superseded,
-                Some(shape) => head.take(&published, shape, order.own, blind_until),
+                Some(shape) => order.place(&subject, &mut head, (&published, shape), blind_until),
                 None => Verdict::InOrder,
             };
             let outcome = ordering::obey(verdict, decision, (&mut locked, slot), |locked| {

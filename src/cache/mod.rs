@@ -15,7 +15,7 @@ mod plugin;
 mod pool;
 mod prefetch;
 mod saved;
-mod sequence;
+pub mod sequence;
 mod set;
 #[cfg(test)]
 mod tests;

@@ -31,7 +31,7 @@ impl Order {
 }
 
 /// How far `seq` lies after `last`, or before it if negative. Numbers of 32 bits go round.
-pub(super) fn distance(last: u64, seq: u64) -> i128 {
+pub fn distance(last: u64, seq: u64) -> i128 {
     match (u32::try_from(last), u32::try_from(seq)) {
         (Ok(last), Ok(seq)) => (seq.wrapping_sub(last) as i32).into(),
         _ => i128::from(seq) - i128::from(last),

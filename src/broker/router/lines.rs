@@ -20,9 +20,9 @@ impl Line {
         Self { connection, released: None, has_held: false }
     }
 
-    pub fn arrival<'a>(&'a self, message: &Message<'a>, may_be_late: bool) -> Arrival<'a> {
+    pub fn arrival<'a>(&'a self, message: &Message<'a>) -> Arrival<'a> {
         let envelope = Envelope { reply: message.reply, headers: message.headers };
-        let new = Arrival::New { connection: self.connection, envelope, may_be_late };
+        let new = Arrival::New { connection: self.connection, envelope };
         self.released.as_ref().map_or(new, Arrival::Released)
     }
 }

@@ -300,7 +300,7 @@ impl<'a> Router<'a> {
         };
         let mut outcome = ordering::obey(verdict, decision, (&mut locked, slot), |locked| {
             if cache.settings.arbitrate {
-                let arrival = self.line.arrival(message, verdict != Verdict::InOrder);
+                let arrival = self.line.arrival(message);
                 return locked.arbitrate(
                     slot,
                     (&read, decision),
@@ -369,7 +369,7 @@ impl<'a> Router<'a> {
     pub fn miss(&mut self, subject: &[u8], mut published: Published) -> Published {
         let Some(cache_number) = self.finder.find(subject) else { return published };
         let (mut locked, slot) = self.routing.shared.caches.all[cache_number].lock(subject);
-        let shape = Some(Shape { is_whole: false, is_arbitrated: false });
+        let shape = Some(Shape { is_whole: false, number: None });
         let verdict = self.routing.judge(cache_number, subject, &mut published, shape);
         if let Some(slot) = slot.filter(|_| verdict != Verdict::Superseded) {
             self.mark(LockedImage { cache_number, locked: &mut locked, slot }, Reason::NotApplied);

@@ -13,8 +13,8 @@ pub fn shape(cache: &Cache, message: &Message<'_>, decision: Decision) -> Option
         Decision::Remove => true,
         _ => false,
     };
-    let is_numbered = header.is_some_and(|header| header.seq.is_some_and(|seq| seq != 0));
-    Some(Shape { is_whole, is_arbitrated: is_numbered && cache.settings.arbitrate })
+    let number = header.and_then(|header| header.seq).filter(|&seq| seq != 0);
+    Some(Shape { is_whole, number: number.filter(|_| cache.settings.arbitrate) })
 }
 
 /// Runs `apply` for the image in `slot` if `verdict` allows, and marks what is left in doubt.
@@ -27,7 +27,7 @@ pub fn obey<'c>(
 ) -> Outcome {
     // A removed image could not be marked, so a doubtful removal only marks it.
     let is_applied = match verdict {
-        Verdict::InOrder | Verdict::MaybeLate => true,
+        Verdict::InOrder => true,
         Verdict::Doubtful(_) => decision != Decision::Remove || slot.is_none(),
         Verdict::Superseded => false,
     };

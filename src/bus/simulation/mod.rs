@@ -13,6 +13,8 @@ mod feed;
 mod node;
 mod server;
 
+use std::collections::BTreeMap;
+
 use fastrand::Rng;
 use serde_json::Value;
 
@@ -61,6 +63,8 @@ struct World {
     last_publish: Nanos,
     answers_recaps: bool,
     is_traced: bool,
+    /// What each node held of each subject when that was last traced.
+    traced: BTreeMap<(usize, &'static str), String>,
 }
 
 impl World {
@@ -106,12 +110,24 @@ impl World {
             last_publish: 0,
             answers_recaps: true,
             is_traced: std::env::var_os("TICKWELL_TRACE").is_some(),
+            traced: BTreeMap::new(),
         }
     }
 
     fn trace(&self, event: std::fmt::Arguments<'_>) {
         if self.is_traced {
             eprintln!("{:9.3} ms: {event}", self.now as f64 / MILLISECOND as f64);
+        }
+    }
+
+    fn trace_images(&mut self) {
+        for node in 0..self.nodes.len() {
+            for subject in SUBJECTS {
+                let held = format!("{:?}", self.nodes[node].held(subject, self.now));
+                if self.traced.insert((node, subject), held.clone()).as_ref() != Some(&held) {
+                    self.trace(format_args!("node {node} holds {subject} {held}"));
+                }
+            }
         }
     }
 
@@ -138,6 +154,9 @@ impl World {
                 direct.for_each(|feed| feed.note_asked(&subject));
             }
             (0..self.feeds.len()).for_each(|feed| self.send_owed(feed));
+            if self.is_traced {
+                self.trace_images();
+            }
         }
     }
 

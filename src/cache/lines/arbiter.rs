@@ -132,7 +132,7 @@ impl Arbiter {
             );
         let goes_back = is_below(header.seq, line.last);
         let restarts = starts_anew && (goes_back || (is_alone && line.last.is_none()));
-        ticket.may_renumber &= restarts || goes_back || is_alone || is_too_late_for_a_copy;
+        ticket.may_renumber = restarts || goes_back || is_alone || is_too_late_for_a_copy;
         line.last = header.seq.or(line.last);
         line.publisher = ticket.publisher;
         line.heard = ticket.arrived;

@@ -39,8 +39,6 @@ pub enum Arrival<'a> {
     New {
         connection: u64,
         envelope: Envelope<'a>,
-        /// Another node may have brought a message that was published after it.
-        may_be_late: bool,
     },
     Released(&'a Ticket),
 }
@@ -91,7 +89,7 @@ impl Locked<'_> {
         outcome.suspect_after = suspicion;
         let (ticket, verdict) = match arrival {
             Arrival::Released(ticket) => (*ticket, arbiter.judge_again(ticket, image, wait)),
-            Arrival::New { connection, envelope, may_be_late } => {
+            Arrival::New { connection, envelope } => {
                 let mut ticket = Ticket {
                     line: match decoded.header.sender {
                         0 => LineId::Connection(connection),
@@ -103,7 +101,7 @@ impl Locked<'_> {
                     is_image,
                     place: None,
                     is_decided: false,
-                    may_renumber: !may_be_late,
+                    may_renumber: false,
                 };
                 let verdict = arbiter.hear(&mut ticket, image, wait);
                 if matches!(verdict, Verdict::Hold | Verdict::ApplyAfterHeld) {

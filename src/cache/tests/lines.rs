@@ -51,8 +51,7 @@ impl Desk {
     }
 
     fn send_json(&self, connection: u64, message: Value) {
-        let arrival =
-            Arrival::New { connection, envelope: Envelope::default(), may_be_late: false };
+        let arrival = Arrival::New { connection, envelope: Envelope::default() };
         self.judge(connection, message.to_string().as_bytes(), arrival);
         self.release();
     }

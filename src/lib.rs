@@ -46,6 +46,7 @@ pub mod fuzz;
 mod listen;
 mod log;
 mod market;
+mod prefetch;
 mod server;
 mod settings;
 mod short;

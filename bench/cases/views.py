@@ -13,7 +13,7 @@ from bench.wire import Batch, Message, Nats, pub, require
 
 SECTION = "Views"
 FILTERS = 1000
-END = pub(b"md.END", b'{"MdMsgType":"INITIAL"}')
+END = pub(b"md.END", b'{"MdMsgType":"INITIAL","wBidSize":1}')
 
 
 def join(lab: Lab, broker: Process, subject: bytes) -> Nats:

@@ -199,6 +199,12 @@ impl Head {
         self.whole_from > other.latest
     }
 
+    /// Doubts from now on whatever may be older than a message that `other` has seen.
+    pub fn remember(&mut self, other: &Self) {
+        self.contested_until = self.contested_until.max(other.contested_until).max(other.latest);
+        self.highest_number = self.highest_number.max(other.highest_number);
+    }
+
     /// Whether the subject's image, last changed at `updated`, may be from before `deletion`.
     fn may_precede(&self, deletion: &Deletion, updated: Millis) -> bool {
         if self.last.origin == deletion.id.origin && self.whole_tag != 0 {

@@ -100,10 +100,18 @@ impl Adoption<'_> {
             });
             slot = outcome.slot.filter(|_| outcome.effect != Effect::Removed);
         }
-        order.with_head(&subject, |own| match own.is_ahead_of(&head) {
-            // This node has had a later image, from a node that the peer did not hear in time.
-            true => is_continuous = false,
-            false => *own = head,
+        let is_good =
+            slot.and_then(|slot| locked.image(slot)).is_some_and(|i| i.suspicion().is_none());
+        order.with_head(&subject, |own| {
+            if own.is_ahead_of(&head) {
+                // This node has had a later image, from a node that the peer did not hear in time.
+                is_continuous = false;
+                return;
+            }
+            if !is_good || !is_continuous {
+                head.remember(own);
+            }
+            *own = head;
         });
         let Some(slot) = slot else { return Ok(()) };
         if !is_continuous {

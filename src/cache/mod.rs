@@ -13,7 +13,6 @@ mod marks;
 mod outcome;
 mod plugin;
 mod pool;
-mod prefetch;
 mod saved;
 pub mod sequence;
 mod set;

@@ -2,6 +2,7 @@
 
 use super::Router;
 use crate::broker::headers::Instructions;
+use crate::broker::order::Verdict;
 use crate::broker::record::Message;
 use crate::cache::{Arrival, Envelope, Ticket};
 
@@ -20,9 +21,10 @@ impl Line {
         Self { connection, released: None, has_held: false }
     }
 
-    pub fn arrival<'a>(&'a self, message: &Message<'a>) -> Arrival<'a> {
+    pub fn arrival<'a>(&'a self, message: &Message<'a>, verdict: Verdict) -> Arrival<'a> {
         let envelope = Envelope { reply: message.reply, headers: message.headers };
-        let new = Arrival::New { connection: self.connection, envelope };
+        let doubt = if let Verdict::Doubtful(reason) = verdict { Some(reason) } else { None };
+        let new = Arrival::New { connection: self.connection, envelope, doubt };
         self.released.as_ref().map_or(new, Arrival::Released)
     }
 }

@@ -274,6 +274,7 @@ impl<'a> Router<'a> {
         let sought = cache.seek(subject);
         let (read, decision) =
             cache.read(subject, message.payload, instructions.payload_version, &mut scratch.packed);
+        fanout.expect_change();
         let (mut locked, slot) = cache.lock_sought(sought);
         let before = slot.and_then(|slot| Some((slot, locked.image(slot)?)));
         let encoding = before.and_then(|(_, image)| image.encoding());
@@ -300,7 +301,7 @@ impl<'a> Router<'a> {
         };
         let mut outcome = ordering::obey(verdict, decision, (&mut locked, slot), |locked| {
             if cache.settings.arbitrate {
-                let arrival = self.line.arrival(message);
+                let arrival = self.line.arrival(message, verdict);
                 return locked.arbitrate(
                     slot,
                     (&read, decision),

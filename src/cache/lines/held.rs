@@ -1,5 +1,6 @@
 //! A message that waits for another line to supply those before it.
 
+use crate::cache::Reason;
 use crate::clock::Millis;
 use crate::market::header::Header;
 
@@ -23,6 +24,7 @@ pub struct Ticket {
     pub(super) is_decided: bool,
     /// If it is an image below the last number, the feed has started its numbers again.
     pub(super) may_renumber: bool,
+    pub(super) doubt: Option<Reason>,
 }
 
 /// What came with a message, and has to be passed on with it.

@@ -39,6 +39,8 @@ pub enum Arrival<'a> {
     New {
         connection: u64,
         envelope: Envelope<'a>,
+        /// Why it cannot leave its subject good, whenever it is applied.
+        doubt: Option<Reason>,
     },
     Released(&'a Ticket),
 }
@@ -89,7 +91,7 @@ impl Locked<'_> {
         outcome.suspect_after = suspicion;
         let (ticket, verdict) = match arrival {
             Arrival::Released(ticket) => (*ticket, arbiter.judge_again(ticket, image, wait)),
-            Arrival::New { connection, envelope } => {
+            Arrival::New { connection, envelope, doubt } => {
                 let mut ticket = Ticket {
                     line: match decoded.header.sender {
                         0 => LineId::Connection(connection),
@@ -102,6 +104,7 @@ impl Locked<'_> {
                     place: None,
                     is_decided: false,
                     may_renumber: false,
+                    doubt,
                 };
                 let verdict = arbiter.hear(&mut ticket, image, wait);
                 if matches!(verdict, Verdict::Hold | Verdict::ApplyAfterHeld) {
@@ -139,9 +142,10 @@ impl Locked<'_> {
                 }
                 outcome = self.apply(slot, message, decision, source, spare);
                 outcome.suspect_before = suspicion;
-                if let Some(slot) = outcome.slot.filter(|_| is_behind && !is_removal) {
+                let doubt = ticket.doubt.or(is_behind.then_some(Reason::OlderImage));
+                if let Some((slot, reason)) = outcome.slot.zip(doubt).filter(|_| !is_removal) {
                     outcome.suspect_after = self.change(slot, |image| {
-                        image.suspect(Reason::OlderImage);
+                        image.suspect(reason);
                         image.suspicion()
                     });
                 }

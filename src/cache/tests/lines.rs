@@ -51,7 +51,7 @@ impl Desk {
     }
 
     fn send_json(&self, connection: u64, message: Value) {
-        let arrival = Arrival::New { connection, envelope: Envelope::default() };
+        let arrival = Arrival::New { connection, envelope: Envelope::default(), doubt: None };
         self.judge(connection, message.to_string().as_bytes(), arrival);
         self.release();
     }

@@ -15,6 +15,9 @@ use crate::market::value::Number;
 use crate::market::{decimal, json, known};
 use crate::short;
 
+/// So few entries are found sooner by looking at each than through an index.
+const FEW: usize = 8;
+
 #[derive(Debug)]
 struct Entry {
     /// The id, and then the packed time, status and reason, as far as they were given.
@@ -27,7 +30,7 @@ struct Entry {
 pub struct Entries {
     slots: Slab<Entry>,
     queue: Queue,
-    /// Slots, by the hash of their ids.
+    /// Slots, by the hash of their ids. It stays empty until the queue is longer than [`FEW`].
     index: HashTable<Slot>,
     hasher: foldhash::fast::RandomState,
     /// The sum of every entry's `heap_bytes`.
@@ -80,6 +83,16 @@ impl Entries {
             + self.spilled_bytes
     }
 
+    #[inline(always)]
+    fn find(&self, id: &[u8]) -> Option<Slot> {
+        let is_it = |&slot: &Slot| short::equal(self.slots[slot as usize].id(), id);
+        match self.index.is_empty() {
+            true if self.slots.is_empty() => None,
+            true => self.queue.iter().filter(|&slot| slot != BLANK).find(is_it),
+            false => self.index.find(hash(&self.hasher, id), is_it).copied(),
+        }
+    }
+
     /// Adds or updates an entry, and returns the size that it had.
     #[inline(always)]
     pub fn set(
@@ -88,11 +101,7 @@ impl Entries {
         size: Number,
         fields: &EntryFields<'_>,
     ) -> Result<Option<Number>, BookError> {
-        let hash = hash(&self.hasher, id);
-        let found = self.index.find(hash, |&slot| short::equal(self.slots[slot as usize].id(), id));
-        let Some(&slot) = found else {
-            return self.insert(id, hash, size, fields).map(|()| None);
-        };
+        let Some(slot) = self.find(id) else { return self.insert(id, size, fields).map(|()| None) };
         let entry = &mut self.slots[slot as usize];
         self.spilled_bytes -= entry.heap_bytes();
         entry.text.truncate(entry.id_len);
@@ -109,7 +118,6 @@ impl Entries {
     fn insert(
         &mut self,
         id: &[u8],
-        id_hash: u64,
         size: Number,
         fields: &EntryFields<'_>,
     ) -> Result<(), BookError> {
@@ -126,15 +134,24 @@ impl Entries {
         *spilled_bytes += entry.heap_bytes();
         let slot = slots.insert(entry) as Slot;
         queue.place(slot, at);
-        index.insert_unique(id_hash, slot, |&slot| hash(hasher, slots[slot as usize].id()));
+        let hash_of = |&slot: &Slot| hash(hasher, slots[slot as usize].id());
+        if !index.is_empty() || (queue.len() > FEW && slots.len() == 1) {
+            index.insert_unique(hash_of(&slot), slot, hash_of);
+        } else if queue.len() > FEW {
+            queue.iter().filter(|&slot| slot != BLANK).for_each(|slot| {
+                index.insert_unique(hash_of(&slot), slot, hash_of);
+            });
+        }
         Ok(())
     }
 
     /// Removes an entry, and returns the size that it had.
     #[inline(always)]
     pub fn remove(&mut self, id: &[u8]) -> Option<Number> {
-        let is_it = |&slot: &Slot| short::equal(self.slots[slot as usize].id(), id);
-        let (slot, _) = self.index.find_entry(hash(&self.hasher, id), is_it).ok()?.remove();
+        let slot = self.find(id)?;
+        if let Ok(indexed) = self.index.find_entry(hash(&self.hasher, id), |&other| other == slot) {
+            indexed.remove();
+        }
         self.queue.remove(slot);
         let entry = self.slots.remove(slot as usize);
         self.spilled_bytes -= entry.heap_bytes();

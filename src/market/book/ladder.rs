@@ -1,6 +1,6 @@
 //! One side's priced levels, best first.
 //!
-//! They lie in short sorted runs. Finding a level is two binary searches, a change moves part of
+//! They lie in short sorted runs. Finding a level is one search for its run and one in it, a change moves part of
 //! one run, and the levels of an image, which come best first, are only appended.
 
 use super::level::{Level, Rank};
@@ -35,6 +35,16 @@ pub struct Place {
     offset: usize,
 }
 
+/// How many of a run's levels rank before `rank`. A run is seldom in the processor's cache, and a
+/// binary search would wait for memory at each step. This reads in two rounds.
+#[inline(always)]
+fn count_before(levels: &[Level], rank: Rank) -> usize {
+    const GROUP: usize = 8;
+    let (groups, _) = levels.as_chunks::<GROUP>();
+    let start = GROUP * groups.iter().filter(|group| group[GROUP - 1].rank < rank).count();
+    start + levels[start..].iter().take(GROUP).filter(|level| level.rank < rank).count()
+}
+
 impl Ladder {
     #[inline]
     pub fn len(&self) -> usize {
@@ -58,7 +68,7 @@ impl Ladder {
         }
         let run = self.runs.partition_point(|run| run.bound < rank);
         let levels = &mut self.runs[run].levels;
-        let offset = levels.partition_point(|level| level.rank < rank);
+        let offset = count_before(levels, rank);
         (Place { run, offset }, levels.get_mut(offset).filter(|level| level.rank == rank))
     }
 

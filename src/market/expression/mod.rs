@@ -3,6 +3,7 @@
 //! An expression knows its identifiers only by name. Whoever tests it says what each one stands
 //! for, so the same engine serves `where` on fields and headers, and selectors on JMS properties.
 
+mod bound;
 mod evaluate;
 mod like;
 mod number;
@@ -13,6 +14,7 @@ mod tests;
 mod token;
 mod tree;
 
+pub use bound::Bound;
 pub use number::Numeric;
 pub use scalar::Scalar;
 pub use tree::{Dialect, ExpressionError};
@@ -39,6 +41,10 @@ impl Expression {
     /// Its identifiers, each once.
     pub fn names(&self) -> &[Box<str>] {
         &self.names
+    }
+
+    pub fn bound(&self) -> Option<Bound> {
+        Bound::of(&self.root)
     }
 
     /// Whether it is true, and so neither false nor unknown, with these values for its names.

@@ -23,10 +23,30 @@ fn truth_in(dialect: Dialect, text: &str, message: &str) -> Option<bool> {
     let field = |name: &str| Fields::new(packed.get(name)?).next();
     let holds = |text: &str| {
         let expression = Expression::parse(text, dialect).unwrap_or_else(|e| panic!("{text}: {e}"));
-        expression.matches(|name| field(name).map_or(Scalar::Null, |f| Scalar::of_field(&f)))
+        let value_of = |name: &str| field(name).map_or(Scalar::Null, |f| Scalar::of_field(&f));
+        let holds = expression.matches(value_of);
+        if let Some(bound) = expression.bound().filter(|_| holds) {
+            let value = bound.term.value(|number| value_of(&expression.names()[number]));
+            assert!(!bound.excludes(Bound::measure(value)), "{text} is true out of its bound");
+        }
+        holds
     };
     let (yes, no) = (holds(text), holds(&format!("NOT ({text})")));
     (yes != no).then_some(yes)
+}
+
+#[test]
+fn a_bound_excludes_only_what_cannot_match() {
+    let excluded = |text| {
+        let bound = Expression::parse(text, Dialect::Market).unwrap().bound()?;
+        Some([1.0, 2.0, 3.0, f64::NAN].map(|value| bound.excludes(value)))
+    };
+    assert_eq!(excluded("a > 2"), Some([true, false, false, true]));
+    assert_eq!(excluded("b LIKE 'x' AND a - c <= 2"), Some([false, false, true, true]));
+    assert_eq!(excluded("a BETWEEN 2 AND 2.5"), Some([true, false, true, true]));
+    for text in ["a <> 2", "NOT a > 2", "a > 2 OR a < 0", "a NOT BETWEEN 2 AND 3", "a * 2 > 2"] {
+        assert_eq!(excluded(text), None, "{text}");
+    }
 }
 
 #[test]

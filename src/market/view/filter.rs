@@ -1,7 +1,8 @@
 //! Testing an expression on images and messages.
 //!
 //! No filter remembers which subjects it admits. It tests the image after a change, and also the
-//! one before if the change touched a field that the test read. Each field is read once for all.
+//! one before if the change touched a field that the test read. Each field is read once for all,
+//! and a value that is out of an expression's [`Bound`] saves both tests.
 
 use std::cell::{Cell, OnceCell};
 use std::hash::BuildHasher;
@@ -12,19 +13,29 @@ use smallvec::SmallVec;
 
 use super::transition::{Cause, Stored, Transition};
 use crate::market::dictionary::Dictionary;
-use crate::market::expression::{Expression, Scalar};
+use crate::market::expression::{Bound, Expression, Scalar};
 use crate::market::field::Fields;
 use crate::short;
 
 /// Names whose values are kept for one change. Further ones are read each time.
 const KEPT_READINGS: usize = 64;
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub struct Filter {
+    /// With the fingerprint of its term, which is read like a name.
+    bound: Option<(Fingerprint, Bound)>,
     /// Those of the expression's names, in their order.
     fingerprints: SmallVec<[Fingerprint; 2]>,
     expression: Expression,
 }
+
+impl PartialEq for Filter {
+    fn eq(&self, other: &Self) -> bool {
+        self.expression == other.expression
+    }
+}
+
+impl Eq for Filter {}
 
 /// Stands for a name, and is quick to compare: both its ends, which are all of a short name, and a
 /// hash of the whole that no client can foresee.
@@ -47,6 +58,14 @@ struct Reading<'a> {
     now: Scalar<'a>,
     /// `None` if the change left it alone.
     before: Option<Scalar<'a>>,
+    /// Its values before and now, for a [`Bound`].
+    measures: [f64; 2],
+}
+
+impl<'a> Reading<'a> {
+    fn new(name: Fingerprint, now: Scalar<'a>, before: Option<Scalar<'a>>) -> Self {
+        Self { name, now, before, measures: [before.unwrap_or(now), now].map(Bound::measure) }
+    }
 }
 
 /// The values that filters have read of one change, by the hash of their names.
@@ -93,7 +112,9 @@ fn image_value<'a>(image: &Stored<'a>, name: &str, dictionary: &'a Dictionary) -
 impl Filter {
     pub fn new(expression: Expression) -> Self {
         let fingerprints = expression.names().iter().map(|name| Fingerprint::of(name)).collect();
-        Self { fingerprints, expression }
+        let name = |bound: Bound| Fingerprint::of(&bound.term.spelling(expression.names()));
+        let bound = expression.bound().map(|bound| (name(bound), bound));
+        Self { bound, fingerprints, expression }
     }
 
     pub fn admits_image(&self, image: &Stored<'_>, dictionary: &Dictionary) -> bool {
@@ -116,7 +137,7 @@ impl Filter {
                     || header(name).map_or(Scalar::Null, |text| Scalar::Text(text.as_bytes()));
                 let field = dictionary.field_named(fields.clone(), name);
                 let now = field.map_or_else(text, |field| Scalar::of_field(&field));
-                Reading { name: self.fingerprints[number], now, before: None }
+                Reading::new(self.fingerprints[number], now, None)
             };
             readings.with(&self.fingerprints[number], read, |reading| reading.now)
         })
@@ -129,6 +150,16 @@ impl Filter {
         change: &Transition<'a>,
         readings: &Readings<'a>,
     ) -> (bool, bool) {
+        let is_out_of_bounds = self.bound.as_ref().is_some_and(|named @ (name, bound)| {
+            let is_out =
+                |reading: &Reading<'a>| reading.measures.iter().all(|&it| bound.excludes(it));
+            readings.with(name, || self.read_term(named, change), is_out)
+        });
+        if is_out_of_bounds { (false, false) } else { self.test_around(change, readings) }
+    }
+
+    #[inline(never)]
+    fn test_around<'a>(&self, change: &Transition<'a>, readings: &Readings<'a>) -> (bool, bool) {
         let is_touched = Cell::new(false);
         let admits_after = self.expression.matches_numbered(|number| {
             readings.with(
@@ -161,10 +192,25 @@ impl Filter {
             Cause::Merged { fields, .. } => dictionary.field_named(fields.clone(), name).is_some(),
             Cause::Replaced | Cause::Unapplied { .. } => true,
         };
-        Reading {
-            name: self.fingerprints[number],
-            now: value_in(&change.after),
-            before: is_touched.then(|| value_in(&change.before)),
-        }
+        let before = is_touched.then(|| value_in(&change.before));
+        Reading::new(self.fingerprints[number], value_in(&change.after), before)
+    }
+
+    fn read_term<'a>(
+        &self,
+        (name, bound): &(Fingerprint, Bound),
+        change: &Transition<'a>,
+    ) -> Reading<'a> {
+        let is_touched = Cell::new(false);
+        let now = bound.term.value(|number| {
+            let reading = self.read(number, change);
+            is_touched.set(is_touched.get() | reading.before.is_some());
+            reading.now
+        });
+        let value_before = |number| {
+            let reading = self.read(number, change);
+            reading.before.unwrap_or(reading.now)
+        };
+        Reading::new(*name, now, is_touched.get().then(|| bound.term.value(value_before)))
     }
 }

@@ -127,6 +127,36 @@ fn follow(joiner: &mut Client, checksums: &Checksums, last: &HashMap<String, u64
     met
 }
 
+/// As [`follow`], for a subscriber with `depth=10`. An update that is left out must have left the
+/// best ten levels, and so the checksum, as they were.
+fn follow_top(screen: &mut Client, checksums: &Checksums, last: &HashMap<String, u64>) -> usize {
+    let end = format!("KRAKEN_BOOK.END{}", screen.info["client_id"]);
+    let mut books = HashMap::<String, Book>::new();
+    let mut met = 0;
+    let mut check = |subject: &String, book: &Book, through: u64| {
+        assert!(book.bids.len() <= 10 && book.asks.len() <= 10);
+        for number in book.number..=through {
+            if let Some(recorded) = checksums.get(&(subject.clone(), number)) {
+                assert_eq!(book.checksum(recorded), recorded["crc32"], "{recorded}");
+                met += 1;
+            }
+        }
+    };
+    let mut messages = screen.messages_until_event("end-of-images");
+    screen.publish(&end, r#"{"MdMsgType":"INITIAL"}"#);
+    messages.extend(std::iter::repeat_with(|| screen.message()).take_while(|m| m.subject != end));
+    let is_book = |subject: &str| subject != "$SUB.event" && !subject.contains(".END");
+    for message in messages.iter().filter(|message| is_book(&message.subject)) {
+        let fields = message.json();
+        if let Some(book) = books.get(&message.subject) {
+            check(&message.subject, book, fields["MdSeqNum"].as_u64().unwrap() - 1);
+        }
+        books.entry(message.subject.clone()).or_default().apply(&fields);
+    }
+    last.iter().for_each(|(subject, &last)| check(subject, &books[subject], last));
+    met
+}
+
 /// A feed handler that loses some of what it sends, and keeps books to answer recap requests from.
 struct Line {
     client: Client,
@@ -282,12 +312,19 @@ fn subscribers_that_join_mid_feed_meet_krakens_checksums() {
     let mut replay = broker.command(&["replay", "-"]).stdin(Stdio::piped()).spawn().unwrap();
     let mut input = replay.stdin.take().unwrap();
     let mut joiners = Vec::new();
+    let mut screens = Vec::new();
+    let mut random = fastrand::Rng::with_seed(14);
     // Each joins while the lines before its own are still on their way.
     for (index, line) in lines.iter().enumerate() {
         if index > 10_000 && index % 700 == 0 {
             let mut joiner = broker.client();
             joiner.subscribe("$SUB.image.KRAKEN_BOOK.>");
             joiners.push((index as u64, joiner));
+        }
+        if random.usize(..lines.len()) < 10 || index == 0 {
+            let mut screen = broker.client();
+            screen.subscribe("$SUB.image,depth=10.KRAKEN_BOOK.>");
+            screens.push(screen);
         }
         writeln!(input, "{line}").unwrap();
     }
@@ -300,4 +337,8 @@ fn subscribers_that_join_mid_feed_meet_krakens_checksums() {
         let due = recorded.iter().map(line_of).filter(|&line| line > joined).count();
         assert!(due > 0 && met >= due, "met {met} of {due} after line {joined}");
     }
+    assert!(screens.len() > 5);
+    let met: Vec<_> =
+        screens.iter_mut().map(|one| follow_top(one, &checksums, &last_numbers)).collect();
+    assert!(met[0] > checksums.len() / 10 && met.iter().all(|&met| met > 0), "{met:?}");
 }

@@ -163,11 +163,17 @@ impl Head {
     /// higher one to, so a late image is doubted here.
     fn is_in_doubt(&mut self, shape: Shape, may_be_late: bool) -> bool {
         let Some(number) = shape.number else { return may_be_late };
-        let is_below = self.highest_number != 0 && distance(self.highest_number, number) < 0;
+        let is_below = self.is_numbered_above(Some(number));
         if !is_below || (shape.is_whole && !may_be_late) {
             self.highest_number = number;
         }
         is_below && shape.is_whole && may_be_late
+    }
+
+    /// Whether two lines have brought a higher number than this.
+    pub fn is_numbered_above(&self, number: Option<u64>) -> bool {
+        self.highest_number != 0
+            && number.is_some_and(|number| distance(self.highest_number, number) < 0)
     }
 
     /// Notes how a message from another origin than the last one stands against that one.

@@ -76,6 +76,7 @@ impl Adoption<'_> {
         }
         router.trace_replacement(&subject, &mut locked, slot);
         let mut slot = Some(locked.put(slot, image)?);
+        let peers_head = head;
         for (Arrival { publisher, published, .. }, message) in later {
             let Some(Message { headers, payload, .. }) = message else {
                 is_continuous = false;
@@ -100,14 +101,17 @@ impl Adoption<'_> {
             });
             slot = outcome.slot.filter(|_| outcome.effect != Effect::Removed);
         }
-        let is_good =
-            slot.and_then(|slot| locked.image(slot)).is_some_and(|i| i.suspicion().is_none());
+        let image = slot.and_then(|slot| locked.image(slot));
+        let is_good = image.is_some_and(|image| image.suspicion().is_none());
+        let seq = image.and_then(Image::seq);
         order.with_head(&subject, |own| {
             if own.is_ahead_of(&head) {
                 // This node has had a later image, from a node that the peer did not hear in time.
                 is_continuous = false;
                 return;
             }
+            // The peer may have held a message back for another line, and so left it out.
+            is_continuous &= !peers_head.is_numbered_above(seq) && !own.is_numbered_above(seq);
             if !is_good || !is_continuous {
                 head.remember(own);
             }

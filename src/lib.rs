@@ -46,7 +46,6 @@ pub mod fuzz;
 mod listen;
 mod log;
 mod market;
-mod prefetch;
 mod server;
 mod settings;
 mod short;

@@ -7,8 +7,8 @@
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use super::prefetch::{LINE, prefetch};
 use super::{Image, SHARDS};
-use crate::prefetch::{LINE, prefetch};
 
 /// The hints among which one subject's may be. They share a cache line.
 const WAYS: usize = 4;

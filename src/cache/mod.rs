@@ -13,6 +13,7 @@ mod marks;
 mod outcome;
 mod plugin;
 mod pool;
+mod prefetch;
 mod saved;
 pub mod sequence;
 mod set;

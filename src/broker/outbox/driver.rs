@@ -1,6 +1,6 @@
 //! The lock around a connection's sessions, and what its writer waits on.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -24,7 +24,6 @@ use crate::broker::spiller::Spiller;
 use crate::broker::work::Work;
 use crate::cache::{Cache, Image, Position};
 use crate::clock::{self, Millis};
-use crate::prefetch::{LINE, prefetch};
 
 /// Sessions that a report or a rebalancing looks at under one hold of the lock.
 const SESSIONS_AT_ONCE: usize = 1024;
@@ -44,8 +43,6 @@ pub enum Closed {
 pub struct Outbox {
     pub(in crate::broker) subscriber: Arc<Subscriber>,
     sessions: Mutex<Sessions>,
-    /// Where the first session lies, as a hint for [`Self::expect`].
-    sessions_address: AtomicUsize,
     spiller: Arc<Spiller>,
     notify: Notify,
     writable: AtomicBool,
@@ -228,20 +225,8 @@ impl Outbox {
     }
 }
 
-#[inline(always)]
-fn offset_of_session(key: SessionKey) -> usize {
-    key.slot as usize * size_of::<SessionState>()
-}
-
 /// For publishers.
 impl Outbox {
-    /// Starts to fetch a session that is about to be added to.
-    #[inline(always)]
-    pub(in crate::broker) fn expect(&self, key: SessionKey) {
-        let address = self.sessions_address.load(Relaxed) + offset_of_session(key);
-        prefetch(address, size_of::<SessionState>().div_ceil(LINE) + 1);
-    }
-
     #[inline(always)]
     fn add<T>(
         self: &Arc<Self>,
@@ -359,7 +344,6 @@ impl Outbox {
         let subscriber = Arc::new(subscriber);
         Arc::new(Self {
             sessions: Mutex::new(Sessions::new(subscriber.clone(), rules)),
-            sessions_address: AtomicUsize::new(0),
             subscriber,
             spiller,
             notify: Notify::new(),
@@ -408,10 +392,7 @@ impl Outbox {
     ) -> SessionKey {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         self.with(|sessions| {
-            let key = sessions.open(NEXT_ID.fetch_add(1, Relaxed), tag, terms, pattern, shares);
-            let address = std::ptr::from_ref(&sessions.slab[key.slot as usize]).addr();
-            self.sessions_address.store(address - offset_of_session(key), Relaxed);
-            key
+            sessions.open(NEXT_ID.fetch_add(1, Relaxed), tag, terms, pattern, shares)
         })
     }
 

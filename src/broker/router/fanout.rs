@@ -3,8 +3,6 @@
 //! Consecutive messages for the same subscriptions are collected into a run, which each session
 //! then takes under one hold of its outbox's lock, and shares with the others if it is long.
 
-use std::sync::Arc;
-
 use smallvec::SmallVec;
 
 use super::channel::Channel;
@@ -15,7 +13,6 @@ use crate::broker::outbox::Touched;
 use crate::broker::picture::{Change, Renderings, Trace, Viewing};
 use crate::broker::record::{Message, Record, Records, Run, RunBuffer};
 use crate::cache::{Cache, Effect, Image, Position};
-use crate::prefetch::{LINE, prefetch};
 
 type Nodes<'a> = SmallVec<[&'a Node; 4]>;
 
@@ -87,7 +84,7 @@ impl<'a> Audience<'a> {
         self.by_pattern.iter().copied().chain(self.by_subject)
     }
 
-    pub fn subscriptions(&self) -> impl Iterator<Item = &'a Arc<Subscription>> {
+    pub fn subscriptions(&self) -> impl Iterator<Item = &'a std::sync::Arc<Subscription>> {
         self.nodes().flat_map(Node::all)
     }
 
@@ -175,24 +172,7 @@ impl<'a> Fanout<'a> {
                 self.flush(false);
             }
             self.audience.set_subject(new);
-            for to in self.watchers() {
-                prefetch(Arc::as_ptr(to).addr(), size_of::<Subscription>().div_ceil(LINE) + 1);
-            }
         }
-    }
-
-    /// The first few that keep a picture of just the subject that is being published. A desk has
-    /// too many such subscriptions for the processor's cache.
-    #[inline(always)]
-    fn watchers(&self) -> &'a [Arc<Subscription>] {
-        let all = self.audience.by_subject.map_or(&[][..], |node| node.list(Way::Change));
-        &all[..all.len().min(64)]
-    }
-
-    /// Starts to fetch their sessions, which a change will soon be offered to.
-    #[inline(always)]
-    pub fn expect_change(&self) {
-        self.watchers().iter().for_each(|to| to.outbox.expect(to.session));
     }
 
     pub fn set_audience(&mut self, audience: Audience<'a>) {

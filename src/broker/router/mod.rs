@@ -274,7 +274,6 @@ impl<'a> Router<'a> {
         let sought = cache.seek(subject);
         let (read, decision) =
             cache.read(subject, message.payload, instructions.payload_version, &mut scratch.packed);
-        fanout.expect_change();
         let (mut locked, slot) = cache.lock_sought(sought);
         let before = slot.and_then(|slot| Some((slot, locked.image(slot)?)));
         let encoding = before.and_then(|(_, image)| image.encoding());

@@ -1,4 +1,4 @@
-//! Fetching an image, or a session, into the processor's cache while an update is still being read.
+//! Fetching an image into the processor's cache while its update is still being read.
 
 pub const LINE: usize = 64;
 

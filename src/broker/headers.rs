@@ -109,6 +109,7 @@ fn check_form(block: &[u8]) -> Result<(), Refusal> {
     if well_formed { Ok(()) } else { Err(Refusal::BadHeaders) }
 }
 
+/// A client's block that is accepted has none of the broker's headers, and can be given one.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(bytes: &[u8]) {
     if Instructions::read(bytes, false).is_ok() {

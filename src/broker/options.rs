@@ -206,6 +206,7 @@ impl Event<'_> {
     }
 }
 
+/// Options that are accepted go together.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(bytes: &[u8]) {
     if let Ok((options, _)) = Options::parse(&String::from_utf8_lossy(bytes)) {

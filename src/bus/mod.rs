@@ -140,6 +140,7 @@ fn open_deletions(path: PathBuf) -> anyhow::Result<(Deletions, SaveDeletions)> {
     Ok((deletions, Box::new(save)))
 }
 
+/// Every parser of what comes from the bus.
 #[cfg(fuzzing)]
 pub fn fuzz(bytes: &[u8]) {
     nats::protocol::fuzz(bytes);

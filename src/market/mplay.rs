@@ -57,6 +57,7 @@ fn parse_head(head: &[u8]) -> Option<(Vec<u8>, u64)> {
     Some((if source.is_empty() { symbol.to_vec() } else { [source, symbol].join(&b'.') }, length))
 }
 
+/// A record's subject has no wildcard.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(mut bytes: &[u8]) {
     while let Ok(Some(record)) = read_record(&mut bytes) {

@@ -266,6 +266,7 @@ fn is_searched(field: &Field<'_>) -> bool {
     field.kind.holds_fields() && !known::BOOK_CONTENT.contains(&field.key.id)
 }
 
+/// Each name of a dictionary that loads leads to its fid.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(bytes: &[u8]) {
     if let Ok(dictionary) = Dictionary::parse(&String::from_utf8_lossy(bytes)) {

@@ -72,6 +72,7 @@ pub struct Platter {
 }
 
 impl Platter {
+    #[cfg_attr(not(test), expect(dead_code))]
     pub fn cut_power(&mut self) {
         for inode in &mut self.inodes {
             inode.keep_at_random(&mut self.random);
@@ -89,6 +90,7 @@ impl Platter {
         self.names.values().map(|&inode| self.inodes[inode].visible.len()).sum()
     }
 
+    #[cfg_attr(not(test), expect(dead_code))]
     pub fn contents(&self, name: &str) -> Vec<u8> {
         self.inodes[self.names[name]].visible.clone()
     }

@@ -104,9 +104,10 @@ impl Options {
         let flags = flags.into_iter().filter(|flag| flag.0).map(|flag| flag.1.to_owned());
         let values = values.into_iter().flatten().chain(self.view.options(self.depth));
         let options: Vec<_> = flags.chain(values).collect();
-        match options.is_empty() {
-            true => pattern.to_owned(),
-            false => format!("$SUB.{}.{pattern}", options.join(",")),
+        match pattern.strip_prefix("$SUB.") {
+            _ if options.is_empty() => pattern.to_owned(),
+            Some(with_options) => format!("$SUB.{},{with_options}", options.join(",")),
+            None => format!("$SUB.{}.{pattern}", options.join(",")),
         }
     }
 }

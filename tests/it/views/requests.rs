@@ -94,7 +94,8 @@ fn the_commands_encode_a_view() {
     };
     let view =
         ["--fields", "wBidPrice,no such.field", "--where", "size IS NOT NULL AND size > 1.5"];
-    for command in [&["sub", "--snapshot", "md.>"][..], &["get", "md.>"], &["get", "md.A"]] {
+    let subscriptions = [&["sub", "--snapshot", "md.>"][..], &["sub", "$SUB.snapshot.md.>"]];
+    for command in subscriptions.into_iter().chain([&["get", "md.>"][..], &["get", "md.A"]]) {
         let images = lines(&[command, &view].concat());
         assert_eq!(images.iter().map(|line| &line["fields"]).collect::<Vec<_>>(), [&bid_of_a()]);
     }

@@ -308,5 +308,6 @@ fn held(trail: &Trail, image: &Image, page: &Page, cache: &Cache) -> Option<usiz
             read.decoded.ok()?.header.seq
         });
         held_by_sequence(image.seq(), &seqs.collect::<Vec<_>>())
+            .filter(|&held| trail.may_be_held(held, &page.progress))
     })
 }

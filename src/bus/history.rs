@@ -113,6 +113,15 @@ impl Trail {
         }
         (held > 0 || !self.shortened).then_some(held)
     }
+
+    /// Whether the entries that have numbers allow that such an image holds just the first `held`.
+    pub fn may_be_held(&self, held: usize, progress: &[Progress]) -> bool {
+        self.entries.iter().enumerate().all(|(index, entry)| {
+            let Some((lane, origin, number)) = entry.place else { return true };
+            let reached = progress.iter().find(|&&(l, o, _)| (l, o) == (lane, origin));
+            reached.is_none_or(|&(.., reached)| (number <= reached) == (index < held))
+        })
+    }
 }
 
 /// How many of the messages numbered `seqs` an image numbered `last` holds, if that is certain.
@@ -171,5 +180,8 @@ mod tests {
         let held = |one, two| history.trail(b"a").unwrap().held_at(&[(0, 1, one), (0, 2, two)]);
         assert_eq!([held(9, 6), held(11, 7), held(12, 9)], [Some(0), Some(2), Some(3)]);
         assert_eq!(held(12, 6), None);
+        let trail = history.trail(b"a").unwrap();
+        assert!((0..=3).all(|held| !trail.may_be_held(held, &[(0, 1, 12), (0, 2, 6)])));
+        assert!(trail.may_be_held(2, &[(0, 1, 11), (0, 2, 7)]));
     }
 }

@@ -79,6 +79,8 @@ pub enum Verdict {
     Superseded,
     /// Something later may have been published, so it cannot leave its subject good.
     Doubtful(Reason),
+    /// An update from before a loss. It may follow a good image, but cannot make one good.
+    BeforeLoss,
 }
 
 /// An operator's `cache delete`.
@@ -152,8 +154,8 @@ impl Head {
         let may_be_late = is_superseded || is_overtaken || is_contested;
         if self.is_in_doubt(shape, may_be_late) {
             Verdict::Doubtful(Reason::OrderUnknown)
-        } else if shape.is_whole && span.earliest <= blind_until {
-            Verdict::Doubtful(Reason::BusLoss)
+        } else if span.earliest <= blind_until {
+            if shape.is_whole { Verdict::Doubtful(Reason::BusLoss) } else { Verdict::BeforeLoss }
         } else {
             Verdict::InOrder
         }

@@ -27,7 +27,7 @@ pub fn obey<'c>(
 ) -> Outcome {
     // A removed image could not be marked, so a doubtful removal only marks it.
     let is_applied = match verdict {
-        Verdict::InOrder => true,
+        Verdict::InOrder | Verdict::BeforeLoss => true,
         Verdict::Doubtful(_) => decision != Decision::Remove || slot.is_none(),
         Verdict::Superseded => false,
     };
@@ -36,6 +36,11 @@ pub fn obey<'c>(
         && (outcome.effect != Effect::Withheld || !is_applied)
     {
         doubt(locked, &mut outcome, reason);
+    } else if verdict == Verdict::BeforeLoss
+        && outcome.suspect_before.is_some()
+        && outcome.suspect_after.is_none()
+    {
+        doubt(locked, &mut outcome, Reason::BusLoss);
     }
     outcome
 }

@@ -419,3 +419,23 @@ fn whoever_calls_a_quiet_subject_ok_holds_its_last_image_and_recaps_mend_the_res
     eprintln!("{seeds} seeds: {tally:?}");
     assert!(seeds < 20 || (tally.ok > tally.suspect / 2 && tally.suspect > 0 && tally.copied > 0));
 }
+
+/// Each needs several faults at once, and lies beyond the seeds that run by default.
+#[test]
+fn rare_coincidences_leave_no_wrong_image_ok() {
+    let coincidences = [
+        (355, "an image waits in a paused node while its subject is deleted"),
+        (1415, "a doubted image waits for another line"),
+        (2229, "a copy knows less of a subject's order than the node that takes it"),
+        (8467, "a page is taken while a message waits for another line"),
+        (14_870, "two publishers cross while a page is taken"),
+        (21_439, "an update from before a restart follows on from a saved image"),
+    ];
+    for (seed, coincidence) in coincidences {
+        eprintln!("{coincidence}");
+        let folder = tempfile::tempdir().unwrap();
+        let mut tally = Tally::default();
+        World::new(seed, folder.path()).simulate(&mut tally);
+        assert!(tally.ok + tally.suspect > 0, "the checker saw no image");
+    }
+}

@@ -23,7 +23,7 @@ mod memory;
 mod monitor;
 pub mod options;
 pub mod order;
-pub mod outbound;
+mod outbound;
 mod outbox;
 pub mod parcel;
 mod pause;

@@ -357,13 +357,15 @@ impl Order {
 
     fn was_deleted_during(&self, subject: &[u8], message: &Published) -> bool {
         let Published { id, span, evidence } = *message;
-        let is_unsure = |deletion: &&Deletion| {
-            deletion.id.origin != id.origin && deletion.span.latest > span.earliest + DELETION_DOUBT
-        };
-        evidence != Evidence::Prompt
-            && span.earliest < self.deleted_until.load(Relaxed)
-            && (self.deletions.load().iter().filter(is_unsure))
-                .any(|deletion| subject::covers(deletion.pattern.as_bytes(), subject))
+        if evidence == Evidence::Prompt || span.earliest >= self.deleted_until.load(Relaxed) {
+            return false;
+        }
+        let deletions = self.deletions.load();
+        let recent =
+            deletions.iter().take_while(|d| d.span.latest > span.earliest + DELETION_DOUBT);
+        recent
+            .filter(|d| d.id.origin != id.origin)
+            .any(|d| subject::covers(d.pattern.as_bytes(), subject))
     }
 
     pub fn blind_until(&self, cache_number: usize) -> Nanos {

@@ -24,6 +24,13 @@ impl Entry {
         Some(Message { headers, ..Message::new(subject, payload) })
     }
 
+    /// Whether an image that was taken at `progress` holds it, if the numbers say.
+    fn is_held_at(&self, progress: &[Progress]) -> Option<bool> {
+        let (lane, origin, number) = self.place?;
+        let (.., reached) = progress.iter().find(|&&(l, o, _)| (l, o) == (lane, origin))?;
+        Some(number <= *reached)
+    }
+
     /// A queue may have room for twice its entries.
     fn footprint(&self) -> usize {
         2 * size_of::<Self>() + self.bytes.as_ref().map_or(0, |bytes| bytes.len())
@@ -105,9 +112,7 @@ impl Trail {
     pub fn held_at(&self, progress: &[Progress]) -> Option<usize> {
         let mut held = 0;
         for (index, entry) in self.entries.iter().enumerate() {
-            let (lane, origin, number) = entry.place?;
-            let (.., reached) = progress.iter().find(|&&(l, o, _)| (l, o) == (lane, origin))?;
-            if number <= *reached {
+            if entry.is_held_at(progress)? {
                 held = (held == index).then_some(held + 1)?;
             }
         }
@@ -117,9 +122,7 @@ impl Trail {
     /// Whether the entries that have numbers allow that such an image holds just the first `held`.
     pub fn may_be_held(&self, held: usize, progress: &[Progress]) -> bool {
         self.entries.iter().enumerate().all(|(index, entry)| {
-            let Some((lane, origin, number)) = entry.place else { return true };
-            let reached = progress.iter().find(|&&(l, o, _)| (l, o) == (lane, origin));
-            reached.is_none_or(|&(.., reached)| (number <= reached) == (index < held))
+            entry.is_held_at(progress).is_none_or(|is_held| is_held == (index < held))
         })
     }
 }

@@ -22,6 +22,17 @@ pub struct Source {
 }
 
 impl Locked<'_> {
+    /// Marks the image that `outcome` has left, if it has left one.
+    #[cold]
+    pub fn doubt(&mut self, outcome: &mut Outcome, reason: Reason) {
+        if let Some(slot) = outcome.slot.filter(|_| outcome.effect != Effect::Removed) {
+            outcome.suspect_after = self.change(slot, |image| {
+                image.suspect(reason);
+                image.suspicion()
+            });
+        }
+    }
+
     /// Applies `message` to the image in `slot`. `spare` is scratch space.
     #[inline]
     pub fn apply(

@@ -35,12 +35,12 @@ pub fn obey<'c>(
     if let Verdict::Doubtful(reason) = verdict
         && (outcome.effect != Effect::Withheld || !is_applied)
     {
-        doubt(locked, &mut outcome, reason);
+        locked.doubt(&mut outcome, reason);
     } else if verdict == Verdict::BeforeLoss
         && outcome.suspect_before.is_some()
         && outcome.suspect_after.is_none()
     {
-        doubt(locked, &mut outcome, Reason::BusLoss);
+        locked.doubt(&mut outcome, Reason::BusLoss);
     }
     outcome
 }
@@ -49,14 +49,4 @@ pub fn obey<'c>(
 fn withheld(locked: &Locked<'_>, slot: Option<usize>) -> Outcome {
     let mark = slot.and_then(|slot| locked.image(slot)?.suspicion());
     Outcome { suspect_after: mark, ..Outcome::new(Effect::Withheld, slot, mark) }
-}
-
-#[cold]
-fn doubt(locked: &mut Locked<'_>, outcome: &mut Outcome, reason: Reason) {
-    if let Some(slot) = outcome.slot.filter(|_| outcome.effect != Effect::Removed) {
-        outcome.suspect_after = locked.change(slot, |image| {
-            image.suspect(reason);
-            image.suspicion()
-        });
-    }
 }

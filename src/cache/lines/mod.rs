@@ -142,12 +142,8 @@ impl Locked<'_> {
                 }
                 outcome = self.apply(slot, message, decision, source, spare);
                 outcome.suspect_before = suspicion;
-                let doubt = ticket.doubt.or(is_behind.then_some(Reason::OlderImage));
-                if let Some((slot, reason)) = outcome.slot.zip(doubt).filter(|_| !is_removal) {
-                    outcome.suspect_after = self.change(slot, |image| {
-                        image.suspect(reason);
-                        image.suspicion()
-                    });
+                if let Some(reason) = ticket.doubt.or(is_behind.then_some(Reason::OlderImage)) {
+                    self.doubt(&mut outcome, reason);
                 }
             }
             (Verdict::Drop, Some(slot)) if arbiter.is_left_behind(&ticket, last) => {

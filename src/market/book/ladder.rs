@@ -1,7 +1,7 @@
 //! One side's priced levels, best first.
 //!
-//! They lie in short sorted runs. Finding a level is one search for its run and one in it, a change moves part of
-//! one run, and the levels of an image, which come best first, are only appended.
+//! They lie in short sorted runs. Finding a level is one search for its run and one in it, a change
+//! moves part of one run, and the levels of an image, which come best first, are only appended.
 
 use super::level::{Level, Rank};
 

@@ -45,6 +45,7 @@ macro_rules! scenarios {
 
 scenarios!(ordinary {
     a_late_joiner_gets_the_merged_image_and_then_updates,
+    a_link_takes_a_view,
     a_durable_keeps_what_was_not_accepted,
     properties_and_replies_cross_to_nats_and_back,
     get_answers_a_request,

@@ -48,6 +48,21 @@ def a_late_joiner_gets_the_merged_image_and_then_updates():
     equal(take(receiver), ("md.IBM", {"MdMsgType": "QUOTE", "MdSeqNum": 3}))
 
 
+def a_link_takes_a_view():
+    connection = connect()
+    sender = connection.create_sender("md.IBM")
+    sender.send(quote("RECAP", 1, wBidPrice=1.5, wAskPrice=2.5))
+    address = "$SUB.image,fields=wBidPrice,where=wAskPrice%3C3.md.>"
+    receiver = connection.create_receiver(address, credit=10)
+    equal(take(receiver)[1]["event"], "start")
+    equal(take(receiver), ("md.IBM", {"MdMsgType": "INITIAL", "MdSeqNum": 1, "wBidPrice": 1.5}))
+    equal(take(receiver)[1]["event"], "end-of-images")
+    sender.send(quote("QUOTE", 2, wAskPrice=3))
+    left = receiver.receive()
+    equal(json.loads(left.body)["MdMsgType"], "DELETE")
+    equal(left.properties["Tickwell-Reason"], "filter")
+
+
 def a_durable_keeps_what_was_not_accepted():
     def resume():
         connection = connect()

@@ -108,3 +108,26 @@ fn a_forwarded_request_sees_what_its_client_published_and_keeps_to_its_rights() 
     assert_eq!((images.len(), &end.json()["images"]), (1, &json!(1)));
     assert_eq!(images[0].header("Tickwell-Subject"), Some("md.fx.A"));
 }
+
+#[test]
+fn a_view_is_applied_by_whichever_node_holds_the_image() {
+    let server = NatsServer::start();
+    let url = &*server.url();
+    let [a, _b] = start_nodes([(url, EQUITIES), (url, CURRENCIES)]);
+    for (subject, size) in [("md.eq.A", 2), ("md.fx.B", 1), ("md.fx.C", 2)] {
+        let image = json!({"MdMsgType": "RECAP", "wBidPrice": 1, "size": size});
+        publish(&mut server.client(), subject, &image.to_string());
+        wait_for_image(&mut a.client(), subject, "ok", Some(1));
+    }
+    let bid = json!({"MdMsgType": "INITIAL", "wBidPrice": 1});
+    for mut client in [server.client(), a.client()] {
+        assert_eq!(client.request("$GET.md.fx.C", r#"{"fields":["wBidPrice"]}"#).json(), bid);
+        let body = r#"{"fields":["wBidPrice"],"where":"size > 1"}"#;
+        let (images, _) = gather(&mut client, "default", body);
+        let mut subjects: Vec<_> =
+            images.iter().flat_map(|i| i.header("Tickwell-Subject")).collect();
+        subjects.sort_unstable();
+        assert_eq!(subjects, ["md.eq.A", "md.fx.C"]);
+        assert!(images.iter().all(|image| image.json() == bid));
+    }
+}

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{Market, ladder, levels};
+use super::{Market, bodies, ladder, levels};
+use crate::support::{Client, through_websocket};
 
 /// A quote that matches `size > 1`, one that does not, and a book.
 fn market() -> Market {
@@ -16,6 +17,15 @@ fn market() -> Market {
 
 fn bid_of_a() -> Value {
     json!({"MdMsgType": "INITIAL", "MdSeqNum": 1, "wBidPrice": 1.5})
+}
+
+#[test]
+fn a_websocket_takes_a_view() {
+    let market = market();
+    let mut page = Client::connect(through_websocket(market.broker.http(), "/ws", &[]));
+    page.subscribe("$SUB.image,fields=wBidPrice,where=size%3E1.md.>");
+    page.messages_until_event("start");
+    assert_eq!(bodies(&page.messages_until_event("end-of-images")), [bid_of_a()]);
 }
 
 #[test]

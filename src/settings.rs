@@ -154,7 +154,7 @@ pub struct User {
     /// Only `no_auth_user` may have none.
     pub proof: Option<Proof>,
     pub vpn: String,
-    /// Subject patterns; `[">"]` is everything and `[]` nothing.
+    /// Subject patterns. `[]` is nothing, and `[">"]` everything but the queues.
     pub publish: Vec<String>,
     pub subscribe: Vec<String>,
     /// Wins over both.
@@ -162,10 +162,18 @@ pub struct User {
     pub admin: bool,
 }
 
+impl User {
+    /// What a list of rights is when it is left out.
+    pub fn all_subjects() -> Vec<String> {
+        vec![">".into(), "$QUEUE.>".into()]
+    }
+}
+
 /// One subject space.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Vpn {
     pub flow: Flow,
+    pub durables: Durables,
     /// Cache clusters by name. No two hold the same subject.
     pub caches: BTreeMap<String, Cache>,
     /// No cache was configured, so the sources that OpenMAMA programs name are cached too.
@@ -177,10 +185,25 @@ impl Default for Vpn {
     fn default() -> Self {
         Self {
             flow: Flow::default(),
+            durables: Durables::default(),
             caches: BTreeMap::from([("md".to_owned(), Cache::default())]),
             cache_named_sources: true,
             bus: None,
         }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Durables {
+    /// How long a persistent message's `Nats-Msg-Id` is remembered. Zero is not at all.
+    pub duplicate_window: Duration,
+    /// The ids that are remembered at once, at about 30 bytes each.
+    pub max_ids: u64,
+}
+
+impl Default for Durables {
+    fn default() -> Self {
+        Self { duplicate_window: Duration::from_secs(120), max_ids: 50_000_000 }
     }
 }
 

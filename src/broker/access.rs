@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use arc_swap::ArcSwap;
 
-use super::reserved::{EVENT_PREFIX, RECAP_PREFIX};
+use super::reserved::{EVENT_PREFIX, RECAP_PREFIX, is_queue};
 use crate::settings::User;
 use crate::subject::{covers, overlap};
 
@@ -29,8 +29,8 @@ pub enum Grant {
 impl Rights {
     fn everything() -> Self {
         Self {
-            publish: vec![">".into()],
-            subscribe: vec![">".into()],
+            publish: User::all_subjects(),
+            subscribe: User::all_subjects(),
             deny: Vec::new(),
             admin: true,
         }
@@ -47,7 +47,7 @@ impl Rights {
 
     #[inline]
     pub fn may_publish(&self, subject: &[u8]) -> bool {
-        self.publish.iter().any(|right| right == ">" || covers(right.as_bytes(), subject))
+        about(&self.publish, subject).any(|right| right == b">" || covers(right, subject))
             && !self.denies(subject)
     }
 
@@ -67,7 +67,8 @@ impl Rights {
         if self.deny.iter().any(|denied| overlaps(&denied)) {
             return None;
         }
-        let rights = self.subscribe.iter().filter(overlaps);
+        let rights =
+            self.subscribe.iter().filter(|right| !is_queue(right.as_bytes())).filter(overlaps);
         Some(rights.map(|right| crate::subject::combine(right, pattern, false)).collect())
     }
 
@@ -89,14 +90,21 @@ impl Rights {
             None if !pattern.starts_with(EVENT_PREFIX) => (&self.subscribe, pattern),
             None => return if self.admin { Grant::All } else { Grant::Nothing },
         };
-        if rights.iter().any(|right| covers(right.as_bytes(), pattern)) {
+        if about(rights, pattern).any(|right| covers(right, pattern)) {
             Grant::All
-        } else if rights.iter().any(|right| overlap(right.as_bytes(), pattern)) {
+        } else if about(rights, pattern).any(|right| overlap(right, pattern)) {
             Grant::Part
         } else {
             Grant::Nothing
         }
     }
+}
+
+/// The rights that can be about `pattern`. A right to a queue names `$QUEUE`, and is to nothing else.
+#[inline]
+fn about<'a>(rights: &'a [String], pattern: &[u8]) -> impl Iterator<Item = &'a [u8]> {
+    let wants_queue = is_queue(pattern);
+    rights.iter().map(String::as_bytes).filter(move |right| is_queue(right) == wants_queue)
 }
 
 /// A user, as shared by all its connections.

@@ -1,26 +1,31 @@
 //! Publishing: the messages of one read from one connection, each checked and then routed.
 
+use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arc_swap::Guard;
+use serde::Deserialize;
 
 use super::access::Rights;
 use super::connection::Connection;
+use super::durable::{Answer, Unit};
 use super::headers::Instructions;
 use super::monitor::Counter;
 use super::outbound::{Held, Outbound};
 use super::outbox::{SessionKey, SlowBacklog, Touched};
 use super::parcel::ItemKind;
-use super::record::Message;
+use super::record::{Message, Record, Records};
 use super::refusal::Refusal;
 use super::remote::Arrival;
 use super::requests::{Deferred, Request};
-use super::reserved::{ACK_PREFIX, Reserved};
+use super::reserved::{ACK_PREFIX, Reserved, check_reply, is_queue};
 use super::router::{ReplyPath, Router};
+use super::transaction::{Commit, Stage, Transaction};
 use super::vpn::Vpn;
 use crate::clock::Millis;
+use crate::store::journal::{Accepted, AppendError, Outcome, WhenFull};
 use crate::subject;
 
 /// What a connection's batches have left for it to wait for, and to remember.
@@ -29,6 +34,7 @@ pub struct Aftermath {
     pub slow: Vec<SlowBacklog>,
     pub journal_is_behind: bool,
     pub request: Option<Deferred>,
+    pub(super) commit: Option<Box<Commit>>,
     /// It has had its worker for long enough.
     pub must_yield: bool,
     /// It backed off last time, so its next message is passed on alone.
@@ -97,6 +103,7 @@ impl Batch<'_, '_> {
             });
         aftermath.slow.extend(touched.take_slow());
         aftermath.must_yield |= touched.work.is_enough();
+        aftermath.journal_is_behind |= touched.journal_is_behind;
         result
     }
 
@@ -116,8 +123,9 @@ impl Batch<'_, '_> {
         let touched = &self.router.fanout.touched;
         touched.must_wait()
             || touched.work.is_enough()
-            || self.aftermath.journal_is_behind
+            || touched.journal_is_behind
             || self.aftermath.request.is_some()
+            || self.aftermath.commit.is_some()
     }
 
     /// Publishes a message, or carries out the request that it is. The listener has checked its size.
@@ -189,11 +197,14 @@ impl Batch<'_, '_> {
         if let Some(reserved) = Reserved::of(message.subject) {
             return self.publish_reserved(reserved, message);
         }
+        if is_queue(message.subject) {
+            self.connection.check_target(message.subject)?;
+            return self.publish_stored(message, instructions);
+        }
         self.route(message.subject)?;
         self.check_crossing(&message)?;
         if instructions.persistent {
-            self.publish_persistent(message, instructions);
-            return Ok(());
+            return self.publish_stored(message, instructions);
         }
         if !message.reply.is_empty() && self.connection.no_responders.load(Relaxed) {
             self.check_responders(message);
@@ -234,20 +245,132 @@ impl Batch<'_, '_> {
         self.connection.reply_path(reply, self.router.fanout.routes)
     }
 
-    /// The reply subject is the broker's to answer, so subscribers do not see it.
-    fn publish_persistent(&mut self, message: Message<'_>, instructions: Instructions) {
-        let reply = self.reply_path(message.reply);
-        let message = Message { reply: &[], ..message };
-        let turned_away = !self.pass_on(message, instructions);
+    /// Publishes a message that is persistent, or for a queue. Subscribers get it only once the
+    /// journal has taken it.
+    fn publish_stored(
+        &mut self,
+        mut message: Message<'_>,
+        instructions: Instructions,
+    ) -> Result<(), Refusal> {
+        // A persistent message's reply subject is the broker's to answer, so subscribers do not see it.
+        let reply = if instructions.persistent { std::mem::take(&mut message.reply) } else { &[] };
+        let answer = Answer::new(self.reply_path(reply));
+        let is_bus = self.connection.hello.is_bus;
+        let when_full =
+            if instructions.persistent && !is_bus { WhenFull::Wait } else { WhenFull::Refuse };
         let Router { fanout, scratch, .. } = &mut *self.router;
-        self.vpn.durables.store(
-            message,
-            reply,
-            turned_away,
-            &mut scratch.spare,
-            &mut fanout.touched,
-        );
-        self.aftermath.journal_is_behind = self.vpn.durables.is_behind();
+        scratch.spare.clear();
+        Record::live(message).put(&mut scratch.spare);
+        let unit = Unit { records: &scratch.spare, held: &mut Vec::new(), when_full };
+        let mut is_duplicate = false;
+        let note = |accepted: Accepted| is_duplicate = accepted.is_duplicate;
+        match self.vpn.durables.store(unit, fanout.touched.now, &answer, note) {
+            Ok(appended) => fanout.touched.journal_is_behind |= appended.is_behind(),
+            Err(Refusal::Store(AppendError::NeedsRoom(bytes))) => {
+                let work =
+                    Transaction::of_records(scratch.spare.clone(), &self.connection.shared.memory);
+                self.aftermath.commit =
+                    Some(Box::new(Commit { work, answer, stage: Stage::NeedsRoom(bytes) }));
+                return Ok(());
+            }
+            // The other nodes have applied it, so this one's cache must too.
+            Err(refusal) if is_bus => {
+                self.vpn.durables.note_loss(&message);
+                self.connection.count_refusal(message.subject, &refusal);
+            }
+            Err(refusal) if !reply.is_empty() => {
+                self.refuse(&answer, message.subject, &refusal);
+                return Ok(());
+            }
+            Err(refusal) => return Err(refusal),
+        }
+        if !is_duplicate {
+            if !is_queue(message.subject) && !self.pass_on(message, instructions) {
+                answer.turn_away();
+            }
+        } else if let Some(published) = self.router.published {
+            // The node that it came from took it for new.
+            self.router.miss(message.subject, published);
+        }
+        answer.release(&mut self.router.fanout.touched);
+        Ok(())
+    }
+
+    fn refuse(&mut self, answer: &Answer, subject: &[u8], refusal: &Refusal) {
+        self.connection.count_refusal(subject, refusal);
+        let touched = &mut self.router.fanout.touched;
+        answer.reply.send_error(refusal.code(), &refusal.to_string(), touched);
+    }
+
+    /// Commits a transaction, and answers on `reply` as for a persistent message.
+    pub fn commit(&mut self, work: Transaction, reply: &[u8]) {
+        let answer = Answer::new(self.reply_path(reply));
+        match &work.spoiled {
+            Some(refusal) => self.refuse(&answer, &[], refusal),
+            None => self.store(work, answer, WhenFull::Wait),
+        }
+    }
+
+    /// Takes the next step of the commit that an earlier batch has left unfinished.
+    pub(super) fn continue_commit(&mut self) {
+        let Some(commit) = self.aftermath.commit.take() else { return };
+        let Commit { work, answer, stage } = *commit;
+        match stage {
+            Stage::NeedsRoom(_) => self.store(work, answer, WhenFull::Refuse),
+            Stage::PassingOn { offset, are_duplicates } => {
+                self.pass_on_some(work, answer, offset, are_duplicates)
+            }
+        }
+    }
+
+    fn store(&mut self, mut work: Transaction, answer: Arc<Answer>, when_full: WhenFull) {
+        let unit = Unit { records: &work.records, held: &mut work.held, when_full };
+        let mut are_duplicates = VecDeque::new();
+        let note = |accepted: Accepted| are_duplicates.push_back(accepted.is_duplicate);
+        match self.vpn.durables.store(unit, self.router.now(), &answer, note) {
+            Ok(appended) => {
+                self.router.fanout.touched.journal_is_behind |= appended.is_behind();
+                self.pass_on_some(work, answer, 0, are_duplicates);
+            }
+            Err(Refusal::Store(AppendError::NeedsRoom(bytes))) => {
+                self.aftermath.commit =
+                    Some(Box::new(Commit { work, answer, stage: Stage::NeedsRoom(bytes) }));
+            }
+            Err(refusal) => {
+                let first = Records(&work.records).next();
+                self.refuse(&answer, first.map_or(&[], |record| record.message.subject), &refusal);
+            }
+        }
+    }
+
+    /// Gives subscribers a stored transaction's messages from `offset` on, until it must wait.
+    fn pass_on_some(
+        &mut self,
+        work: Transaction,
+        answer: Arc<Answer>,
+        offset: usize,
+        mut are_duplicates: VecDeque<bool>,
+    ) {
+        let mut rest = Records(&work.records[offset..]);
+        while let Some(Record { message, .. }) = rest.next() {
+            if are_duplicates.pop_front() == Some(false) && !is_queue(message.subject) {
+                // Its rights were checked when it was sent, and durables already have it.
+                self.router.route(message.subject);
+                let instructions =
+                    Instructions::read(message.headers, true).unwrap_or(Instructions::NONE);
+                if self.check_crossing(&message).is_ok() {
+                    self.pass_on(message, instructions);
+                }
+            }
+            self.router.fanout.touched.work.add_lookups(1);
+            if self.must_wait() && !rest.0.is_empty() {
+                let stage =
+                    Stage::PassingOn { offset: work.records.len() - rest.0.len(), are_duplicates };
+                self.aftermath.commit = Some(Box::new(Commit { work, answer, stage }));
+                return;
+            }
+        }
+        answer.release(&mut self.router.fanout.touched);
     }
 
     /// Tells a requester that asked to be told when nobody will hear its request.
@@ -282,7 +405,7 @@ impl Batch<'_, '_> {
                 Ok(())
             }
             Reserved::Announcement => Err(Refusal::ReservedSubject),
-            Reserved::Ack(numbers) => self.acknowledge(numbers, message.reply),
+            Reserved::Ack(numbers) => self.acknowledge(numbers, message),
             Reserved::Get(_) | Reserved::Cache(_) | Reserved::Admin(_) => {
                 self.router.fanout.flush(false);
                 // Another node may be asked, and must have what this client published before.
@@ -297,25 +420,40 @@ impl Batch<'_, '_> {
     }
 
     /// Only the connection's own outbox is searched, so nobody can acknowledge for another.
-    fn acknowledge(&mut self, numbers: &[u8], reply: &[u8]) -> Result<(), Refusal> {
+    fn acknowledge(&mut self, numbers: &[u8], message: Message<'_>) -> Result<(), Refusal> {
         let mut numbers =
             subject::tokens(numbers).map(|token| str::from_utf8(token).ok()?.parse::<u64>().ok());
         let mut next = || numbers.next().flatten().ok_or(Refusal::BadSubject);
         let session =
             SessionKey { id: next()?, slot: next()?.try_into().or(Err(Refusal::BadSubject))? };
-        self.connection.outbox.acknowledge(session, next()?);
-        if !reply.is_empty() {
-            self.reply_path(reply).send_in(&[], &[], &mut self.router.fanout.touched);
+        self.connection.outbox.settle(
+            session,
+            next()?,
+            outcome_of(message.payload),
+            self.router.now(),
+        );
+        if !message.reply.is_empty() {
+            self.reply_path(message.reply).send_in(&[], &[], &mut self.router.fanout.touched);
         }
         Ok(())
     }
 }
 
-/// A responder publishes to the reply subject, so it must not be tricked into a request.
-fn check_reply(reply: &[u8]) -> Result<(), Refusal> {
-    match Reserved::of(reply) {
-        Some(_) => Err(Refusal::ReservedSubject),
-        None if subject::is_literal(reply) => Ok(()),
-        None => Err(Refusal::BadSubject),
+/// What the body of an acknowledgement asks for, in JetStream's words.
+fn outcome_of(body: &[u8]) -> Outcome {
+    #[derive(Deserialize)]
+    struct Later {
+        /// In nanoseconds.
+        delay: f64,
+    }
+    let (word, rest) = body.split_at(memchr::memchr(b' ', body).unwrap_or(body.len()));
+    match word.trim_ascii_end() {
+        b"-NAK" => match serde_json::from_slice(rest) {
+            Ok(Later { delay }) if delay >= 1e6 => Outcome::Postponed((delay / 1e6) as u32),
+            _ => Outcome::Failed,
+        },
+        b"+WPI" => Outcome::Working,
+        b"+TERM" => Outcome::Rejected,
+        _ => Outcome::Done,
     }
 }

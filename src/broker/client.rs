@@ -5,20 +5,28 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::access::Account;
+use super::admin::Admin;
 use super::batch::{Aftermath, Batch};
 use super::chores::Departure;
 use super::connection::{Connection, Hello};
+use super::durable::TemporaryQueue;
+use super::headers::Instructions;
 use super::monitor::Counter;
 use super::options::Options;
 use super::outbox::{Closed, Session};
 use super::pause::Pause;
-use super::record::Tag;
+use super::record::{Message, Tag};
 use super::refusal::Refusal;
+use super::requests::off_routing_threads;
+use super::reserved::{QUEUE_PREFIX, TEMPORARY_QUEUE_PREFIX, check_reply, is_request};
 use super::subscribing::{self, Habits, Subscribing};
+use super::transaction::{Commit, Stage, Transaction};
 use super::vpn::Vpn;
 use crate::cache::Reason;
 use crate::clock::{self, Millis};
 use crate::settings::Flow;
+use crate::store::journal::{DeadReason, Definition};
+use crate::subject;
 
 /// Dropping it ends the connection's subscriptions and frees their backlog.
 pub struct Client {
@@ -105,15 +113,101 @@ impl Client {
         }
     }
 
-    pub fn must_wait(&self) -> bool {
-        let Aftermath { slow, journal_is_behind, request, must_yield, .. } = &self.aftermath;
-        !slow.is_empty() || *journal_is_behind || request.is_some() || *must_yield
+    fn counted<T>(&self, subject: &[u8], result: Result<T, Refusal>) -> Result<T, Refusal> {
+        result.inspect_err(|refusal| self.connection.count_refusal(subject, refusal))
     }
 
-    /// Waits as long as the last batch has earned, and finishes a long request. The connection's
-    /// writer must run meanwhile. This is not cancel-safe.
+    /// Refuses a subject on which everything that the client sends would be refused.
+    pub fn check_target(&self, subject: &[u8]) -> Result<(), Refusal> {
+        if is_request(subject) {
+            return Ok(());
+        }
+        let checked = self.connection.check_target(subject);
+        self.counted(subject, checked.and_then(|()| self.vpn.durables.check_exists(subject)))
+    }
+
+    /// Adds a message to a transaction, to be published by [`Batch::commit`].
+    pub fn add_to(
+        &self,
+        transaction: &mut Transaction,
+        message: Message<'_>,
+    ) -> Result<(), Refusal> {
+        let mut add = || {
+            self.connection.check_target(message.subject)?;
+            Instructions::read(message.headers, false)?;
+            if !message.reply.is_empty() {
+                check_reply(message.reply)?;
+            }
+            if let Some(bus) = self.vpn.remote.get().filter(|bus| bus.carries(message.subject)) {
+                bus.admit(&message)?;
+            }
+            transaction.add(message)
+        };
+        self.vpn.monitor().add(Counter::MessagesIn, 1);
+        self.vpn.monitor().add(Counter::BytesIn, message.payload.len() as u64);
+        self.counted(message.subject, add())
+    }
+
+    /// `token` tells it from every other queue.
+    pub fn make_temporary_queue(&self, token: &str) -> Result<TemporaryQueue, Refusal> {
+        let subject = [QUEUE_PREFIX, TEMPORARY_QUEUE_PREFIX, token.as_bytes()].concat();
+        let made = match self.connection.account.rights.load().may_hear(&subject) {
+            true => {
+                self.vpn.durables.make_temporary_queue(subject::text(&subject).into(), self.id())
+            }
+            false => Err(Refusal::NotPermitted),
+        };
+        self.counted(&subject, made)
+    }
+
+    /// One of the user's durables.
+    pub fn find_durable(&self, name: &str) -> Result<Definition, Refusal> {
+        let found = self.vpn.durables.find(name, &self.connection.account);
+        self.counted(name.as_bytes(), found.map(|durable| durable.definition))
+    }
+
+    /// Deletes one of the user's durables that nobody is using, and returns once that is on disk.
+    pub async fn delete_durable(&self, name: String) -> Result<(), Refusal> {
+        if self.vpn.durables.find(&name, &self.connection.account)?.members > 0 {
+            return self.counted(name.as_bytes(), Err(Refusal::InUse));
+        }
+        let admin = Admin::new(self.vpn.clone(), self.connection.account.clone());
+        off_routing_threads(move || admin.delete_durable(&name)).await
+    }
+
+    /// Makes a dead letter of a message that no durable holds.
+    pub fn give_up_on(&self, message: Message<'_>, reason: DeadReason) {
+        self.vpn.durables.bury(message, reason, clock::now());
+    }
+
+    pub fn must_wait(&self) -> bool {
+        let Aftermath { slow, journal_is_behind, request, commit, must_yield, .. } =
+            &self.aftermath;
+        !slow.is_empty()
+            || *journal_is_behind
+            || request.is_some()
+            || commit.is_some()
+            || *must_yield
+    }
+
+    /// Waits as long as the last batch has earned, and finishes a long request or a commit. The
+    /// connection's writer must run meanwhile. This is not cancel-safe.
     pub async fn wait(&mut self) {
         let began = (self.must_wait() && self.vpn.remote.get().is_some()).then(clock::nanos);
+        self.wait_for_others().await;
+        while let Some(commit) = &self.aftermath.commit {
+            if let Stage::NeedsRoom(bytes) = commit.stage {
+                _ = self.vpn.durables.flush(bytes).await;
+            }
+            self.batch(clock::now(), |batch| batch.continue_commit());
+            self.wait_for_others().await;
+        }
+        if let Some(began) = began {
+            self.aftermath.held.note(began, clock::nanos());
+        }
+    }
+
+    async fn wait_for_others(&mut self) {
         if std::mem::take(&mut self.aftermath.must_yield) {
             tokio::task::yield_now().await;
         }
@@ -126,10 +220,7 @@ impl Client {
         }
         while std::mem::take(&mut self.aftermath.journal_is_behind) {
             tokio::time::sleep(Duration::from_millis(1)).await;
-            self.aftermath.journal_is_behind = self.vpn.durables.is_behind();
-        }
-        if let Some(began) = began {
-            self.aftermath.held.note(began, clock::nanos());
+            self.aftermath.journal_is_behind = self.vpn.durables.journal.is_behind();
         }
     }
 
@@ -170,6 +261,11 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
+        // Durables have all of a stored transaction, so the cache and the subscribers must too.
+        let is_stored = |commit: &Commit| matches!(commit.stage, Stage::PassingOn { .. });
+        while self.aftermath.commit.as_deref().is_some_and(is_stored) {
+            self.batch(clock::now(), |batch| batch.continue_commit());
+        }
         let Self { vpn, connection, .. } = &*self;
         vpn.connections.lock().remove(&connection.id);
         connection.outbox.clear();

@@ -14,6 +14,7 @@ use super::outbox::{
 };
 use super::record::Tag;
 use super::refusal::Refusal;
+use super::reserved::is_reserved;
 use super::router::{ReplyPath, Routes, Subscription};
 use super::shared::Shared;
 use super::spiller::Spiller;
@@ -135,6 +136,19 @@ impl Connection {
             }),
         }
         ReplyPath::new(reply, to)
+    }
+
+    /// Refuses a subject on which it may not publish a message of its own.
+    pub(super) fn check_target(&self, subject: &[u8]) -> Result<(), Refusal> {
+        if is_reserved(subject) {
+            Err(Refusal::ReservedSubject)
+        } else if !subject::is_literal(subject) {
+            Err(Refusal::BadSubject)
+        } else if !self.account.rights.load().may_publish(subject) {
+            Err(Refusal::NotPermitted)
+        } else {
+            Ok(())
+        }
     }
 
     /// Counts that something which the connection asked about `subject` was refused.

@@ -1,7 +1,10 @@
 //! Message headers, which are held as a NATS header block whatever listener they came through.
 
+use std::time::Duration;
+
 use super::refusal::Refusal;
 use crate::cache::Image;
+use crate::clock::{Millis, millis};
 
 /// Bytes in a published header block. The broker's own lines must still fit a record's 16 bits.
 pub const MAX_LEN: usize = 60 * 1024;
@@ -87,6 +90,46 @@ impl Instructions {
     }
 }
 
+/// What the headers of a message ask of a durable or a queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Keeping<'a> {
+    pub persistent: bool,
+    /// Only a persistent message has one.
+    pub id: Option<&'a str>,
+    time_to_live: Option<Duration>,
+}
+
+impl<'a> Keeping<'a> {
+    pub fn read(block: &'a [u8]) -> Result<Self, Refusal> {
+        let mut found = Self::default();
+        for (name, value) in lines(block) {
+            if name.eq_ignore_ascii_case("Delivery-Mode") {
+                found.persistent = value.eq_ignore_ascii_case("persistent");
+            } else if name.eq_ignore_ascii_case("Nats-Msg-Id") {
+                found.id = found.id.or(Some(value).filter(|id| !id.is_empty()));
+            } else if name.eq_ignore_ascii_case("Nats-TTL") {
+                found.time_to_live = time_to_live(value)?;
+            }
+        }
+        Ok(Self { id: found.id.filter(|_| found.persistent), ..found })
+    }
+
+    /// When a message that comes `now` is no longer to be delivered.
+    pub fn expiry(&self, now: Millis) -> Option<Millis> {
+        self.time_to_live.map(|time| now.saturating_add(millis(time)))
+    }
+}
+
+/// As nats-server reads it: a bare number is seconds, and zero is no limit.
+fn time_to_live(text: &str) -> Result<Option<Duration>, Refusal> {
+    if text.eq_ignore_ascii_case("never") {
+        return Ok(None);
+    }
+    let time = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
+    let expected = |_| Refusal::BadRequest("Nats-TTL must be a time such as 30s".into());
+    Ok(Some(time.map_err(expected)?).filter(|time| !time.is_zero()))
+}
+
 fn check_form(block: &[u8]) -> Result<(), Refusal> {
     if block.len() > MAX_LEN {
         return Err(Refusal::Limit("header_size"));
@@ -113,6 +156,7 @@ fn check_form(block: &[u8]) -> Result<(), Refusal> {
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(bytes: &[u8]) {
     if Instructions::read(bytes, false).is_ok() {
+        _ = Keeping::read(bytes).map(|keeping| keeping.expiry(Millis::MAX));
         let mut block = bytes.to_vec();
         assert_eq!(get(&block, "Tickwell-Cache"), None);
         append(&mut block, "Tickwell-Cache", b"ok");

@@ -4,7 +4,7 @@
 //! from its connection's [`Outbox`].
 //!
 //! The modules import one another in this order only, each from those after it: `client`; `batch`,
-//! `subscribing` and `upkeep`; `requests`; `admin`; `vpn`; `connection`, `durable` and `chores`;
+//! `subscribing` and `upkeep`; `requests`; `admin`; `vpn`; `transaction`; `connection`, `durable` and `chores`;
 //! `router`; `outbox`; `picture` and `backlog`; and the rest.
 //!
 //! Locks are taken in this order: a VPN's routes, a connection's subscriptions, a cache shard, a
@@ -17,12 +17,14 @@ mod batch;
 mod chores;
 mod client;
 mod connection;
+mod dead_letter;
 mod durable;
 pub mod headers;
 mod memory;
 mod monitor;
 pub mod options;
 pub mod order;
+pub mod original;
 mod outbound;
 mod outbox;
 pub mod parcel;
@@ -35,12 +37,14 @@ pub mod report;
 mod requests;
 mod reserved;
 mod router;
+mod selector;
 mod shared;
 #[cfg(test)]
 mod simulation;
 mod spiller;
 mod subscribing;
 mod subscriptions;
+mod transaction;
 mod unstored;
 mod upkeep;
 mod users;
@@ -57,6 +61,7 @@ pub use access::Account;
 pub use batch::Batch;
 pub use client::Client;
 pub use connection::{Connection, Hello};
+pub use durable::TemporaryQueue;
 pub use memory::{Charge, Memory};
 pub use monitor::{Counter, Monitor};
 pub use outbound::Carrier;
@@ -65,14 +70,20 @@ pub use record::{Message, Tag};
 pub use refusal::{Refusal, error_body};
 pub use remote::Remote;
 pub use requests::MAX_IMAGES;
-pub use reserved::{ACK_PREFIX, EVENT_PREFIX, RECAP_PREFIX, is_reserved};
+pub use reserved::{
+    ACK_PREFIX, EVENT_PREFIX, QUEUE_PREFIX, RECAP_PREFIX, TEMPORARY_QUEUE_PREFIX, is_queue,
+    is_request, is_reserved,
+};
 pub use router::{Import, ReplyPath, Router};
+pub use selector::Selector;
+pub use transaction::Transaction;
 pub use upkeep::Upkeep;
 pub use users::{Credentials, LoginRefused, token_digest};
 pub use vpn::{Resources, Vpn};
 
 use self::users::Users;
 use crate::settings::{DEFAULT_VPN, Limits, Settings};
+pub use crate::store::journal::{DEAD_QUEUE, DeadReason, Definition, Outcome, Position};
 
 pub struct Broker {
     pub resources: Arc<Resources>,

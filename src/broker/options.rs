@@ -1,20 +1,30 @@
 //! The options of a `$SUB` subscription, and the events that it receives.
 
 use std::borrow::Cow;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
+use super::reserved::is_queue;
+use super::selector::Selector;
 use crate::market::Encoding;
 use crate::market::view::View;
+pub use crate::store::journal::Role;
+use crate::subject;
 
 pub const PREFIX: &[u8] = b"$SUB.";
 pub const EVENT_SUBJECT: &[u8] = b"$SUB.event";
 const DEFAULT_WINDOW: usize = 4096;
+const MAX_NAME_BYTES: usize = 255;
+const ACK_WAITS: RangeInclusive<Duration> =
+    Duration::from_millis(1)..=Duration::from_secs(365 * 24 * 3600);
+/// The `max_deliveries` of queues and of JMS.
+pub const DEFAULT_DELIVERIES: u32 = 10;
 /// Below the 65,536 messages at which the strictest stock client starts to drop.
-const MAX_WINDOW: usize = 32_768;
+pub const MAX_WINDOW: usize = 32_768;
 /// With `ack=dups_ok`. It is well below the 64 MiB at which the strictest stock client drops.
 const DEFAULT_WINDOW_BYTES: u64 = 16 << 20;
 
@@ -53,7 +63,24 @@ pub struct Options {
     pub view: Option<Arc<View>>,
     pub format: Option<Encoding>,
     pub ack: Option<Acknowledging>,
+    /// For a queue, its subject.
     pub durable: Option<String>,
+    pub membership: Membership,
+}
+
+/// The terms on which a session takes part in its durable or queue.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Membership {
+    pub role: Role,
+    /// The durable must exist already.
+    pub resume: bool,
+    pub ack_wait: Option<Duration>,
+    pub max_deliveries: Option<u32>,
+    pub selector: Option<Selector>,
+    /// The durable ends with its last member.
+    pub temporary: bool,
+    /// A durable of this name with another pattern or selector is deleted, unless it is in use.
+    pub redefines: bool,
 }
 
 impl Options {
@@ -95,18 +122,46 @@ impl Options {
                     let size = value.parse::<ByteSize>().ok().filter(|size| size.0 > 0);
                     window_bytes = Some(size.ok_or_else(|| bad("a size such as 4MiB"))?.0);
                 }
+                ("durable", Some(name)) if name.len() > MAX_NAME_BYTES => {
+                    return Err(format!("a durable's name must have 1 to {MAX_NAME_BYTES} bytes"));
+                }
                 ("durable", Some(name)) if !name.is_empty() => options.durable = Some(name.into()),
+                ("shared", None) => options.membership.role = Role::Shares,
+                ("resume", None) => options.membership.resume = true,
+                ("ack_wait", Some(value)) => {
+                    let wait = humantime::parse_duration(value)
+                        .ok()
+                        .filter(|wait| ACK_WAITS.contains(wait));
+                    options.membership.ack_wait =
+                        Some(wait.ok_or_else(|| bad("a time from 1ms to 365d"))?);
+                }
+                ("max_deliveries", Some(value)) => {
+                    let most = value.parse().ok().filter(|&most| most > 0);
+                    options.membership.max_deliveries =
+                        Some(most.ok_or_else(|| bad("a count from 1"))?);
+                }
                 _ => return Err(format!("unknown option {option:?}")),
             }
         }
         let images = [(snapshot, Images::Only), (full, Images::Full), (image, Images::ThenDeltas)];
         options.images = images.into_iter().find_map(|(asked, images)| asked.then_some(images));
+        if is_queue(pattern.as_bytes()) {
+            options.consume_queue(pattern)?;
+        }
+        if options.durable.is_none() && options.membership != Membership::default() {
+            return Err(
+                "shared, resume, ack_wait and max_deliveries need a durable or a queue".into()
+            );
+        }
         if options.durable.is_some() && (options.images.is_some() || options.conflate.is_some()) {
-            return Err("durable cannot go with an option that sends images or conflates".into());
+            return Err(
+                "a durable or a queue cannot go with an option that sends images or conflates"
+                    .into(),
+            );
         }
         options.view = view.into_view(options.images.is_some())?;
         if options.durable.is_some() && options.view.is_some() {
-            return Err("durable cannot go with where".into());
+            return Err("a durable or a queue cannot go with where".into());
         }
         if options.latest && options.conflate.is_none() {
             return Err("latest needs conflate or interval".into());
@@ -123,6 +178,18 @@ impl Options {
             });
         }
         Ok((options, pattern))
+    }
+
+    /// Makes these the options of a consumer of the queue with this subject.
+    pub fn consume_queue(&mut self, subject: &str) -> Result<(), String> {
+        if !subject::is_literal(subject.as_bytes()) {
+            return Err("a queue is consumed by its name, with no wildcard".into());
+        } else if self.durable.replace(subject.into()).is_some() {
+            return Err("durable cannot go with a queue".into());
+        }
+        self.membership.role = Role::Shares;
+        self.membership.max_deliveries.get_or_insert(DEFAULT_DELIVERIES);
+        Ok(())
     }
 
     /// Whether messages reach the session exactly as they were published.
@@ -190,13 +257,29 @@ pub fn decode(value: &str) -> Result<String, String> {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "kebab-case")]
 pub enum Event<'a> {
-    Start { pattern: Cow<'a, str> },
-    EndOfImages { images: u64 },
-    Loss { dropped: u64 },
+    Start {
+        pattern: Cow<'a, str>,
+        /// The subscription has made its durable or queue.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        created: bool,
+    },
+    EndOfImages {
+        images: u64,
+    },
+    Loss {
+        dropped: u64,
+    },
     Mended,
-    Suspect { subject: Cow<'a, str>, reason: Cow<'a, str> },
-    Ok { subject: Cow<'a, str> },
-    Refused { reason: Cow<'a, str> },
+    Suspect {
+        subject: Cow<'a, str>,
+        reason: Cow<'a, str>,
+    },
+    Ok {
+        subject: Cow<'a, str>,
+    },
+    Refused {
+        reason: Cow<'a, str>,
+    },
     Replaced,
 }
 
@@ -240,7 +323,7 @@ mod tests {
         #![proptest_config(crate::seeded(512))]
         #[test]
         fn accepted_options_are_consistent(
-            text in r"((image|durable=a?|window=-?[0-9]{1,6}|interval=[0-9]{1,20}s|ack=each|latest|(fields|depth|where)=[a2%+=]{0,5}|.),?){1,3}\.x",
+            text in r"((image|durable=a?|window=-?[0-9]{1,6}|interval=[0-9]{1,20}s|ack=each|latest|shared|ack_wait=[0-9]{1,20}s|(fields|depth|where)=[a2%+=]{0,5}|.),?){1,3}\.x",
         ) {
             fuzz(text.as_bytes());
         }

@@ -2,6 +2,8 @@
 
 use serde_json::json;
 
+use crate::store::journal::AppendError;
+
 /// The connection may go on after any of these.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
@@ -24,6 +26,10 @@ pub enum Refusal {
     BadRequest(String),
     #[error("there is no such {0}")]
     NotFound(&'static str),
+    #[error("the durable is in use by another subscriber")]
+    InUse,
+    #[error(transparent)]
+    Store(#[from] AppendError),
 }
 
 impl Refusal {
@@ -34,6 +40,8 @@ impl Refusal {
             Self::BadSubject | Self::BadHeaders | Self::BadRequest(_) => "bad-request",
             Self::TooManySubscriptions | Self::Limit(_) => "limit",
             Self::NotFound(_) => "not-found",
+            Self::InUse => "in-use",
+            Self::Store(error) => error.code(),
         }
     }
 
@@ -42,6 +50,9 @@ impl Refusal {
         match self {
             Self::TooManySubscriptions => Some("max_subscriptions"),
             Self::Limit(limit) => Some(limit),
+            Self::Store(AppendError::DiskFull) => Some("max_disk"),
+            Self::Store(AppendError::Busy) => Some("journal_backlog"),
+            Self::Store(AppendError::TooManyIds) => Some("max_ids"),
             _ => None,
         }
     }

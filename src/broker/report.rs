@@ -7,6 +7,9 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::monitor::Raised;
+use super::reserved::is_queue;
+use crate::clock::Millis;
+use crate::store::journal::{Definition, DurableInfo};
 
 /// Items on one page of a list.
 pub const DEFAULT_PAGE: usize = 100;
@@ -139,12 +142,52 @@ pub struct ImagePage {
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct DurableReport {
+    /// A queue's is its subject.
     pub name: String,
     pub owner: String,
     pub pattern: String,
     pub backlog: u64,
     pub oldest_age_ms: Option<u64>,
     pub connected: bool,
+    #[serde(default)]
+    pub queue: bool,
+    /// A JMS selector that its messages match.
+    pub selector: Option<String>,
+    #[serde(default)]
+    pub subscribers: u64,
+    /// The part of the backlog that subscribers hold.
+    #[serde(default)]
+    pub unacknowledged: u64,
+    /// How many of its messages have ever moved to the queue `dead`.
+    #[serde(default)]
+    pub dead_letters: u64,
+}
+
+impl DurableReport {
+    pub(super) fn new(durable: DurableInfo, now: Millis) -> Self {
+        let Definition { name, owner, pattern, selector, .. } = durable.definition;
+        Self {
+            queue: is_queue(name.as_bytes()),
+            name,
+            owner,
+            pattern,
+            selector,
+            backlog: durable.backlog,
+            oldest_age_ms: durable.oldest_unix_ms.map(|oldest| now.saturating_sub(oldest)),
+            connected: durable.members > 0,
+            subscribers: durable.members as u64,
+            unacknowledged: durable.unacknowledged as u64,
+            dead_letters: durable.dead_letters,
+        }
+    }
+}
+
+/// What became of the dead letters that were to be moved back.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Retried {
+    pub moved: u64,
+    /// They came from no durable or queue, or from one that has been deleted.
+    pub left: u64,
 }
 
 /// One node's part of one cache cluster.

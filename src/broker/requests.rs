@@ -346,7 +346,7 @@ fn make_image(
     }
 }
 
-async fn off_routing_threads<T: Send + 'static>(
+pub async fn off_routing_threads<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
 ) -> Result<T, Refusal> {
     let done = tokio::task::spawn_blocking(work).await;

@@ -1,5 +1,6 @@
 //! The subjects that are the broker's own.
 
+use super::refusal::Refusal;
 use crate::subject;
 
 /// Followed by the subject whose image is wanted.
@@ -8,6 +9,15 @@ pub const RECAP_PREFIX: &[u8] = b"$RECAP.";
 pub const EVENT_PREFIX: &[u8] = b"$EVENT.";
 /// Followed by three numbers: a session's id, its slot, and a delivery's.
 pub const ACK_PREFIX: &[u8] = b"$ACK.";
+/// Followed by a queue's name. Clients publish there, but no plain subscriber hears it.
+pub const QUEUE_PREFIX: &[u8] = b"$QUEUE.";
+/// How the names of the queues that the broker makes up begin.
+pub const TEMPORARY_QUEUE_PREFIX: &[u8] = b"$TEMP.";
+
+#[inline]
+pub fn is_queue(subject: &[u8]) -> bool {
+    subject.starts_with(QUEUE_PREFIX)
+}
 
 /// One of the broker's subjects, with what follows its first token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,4 +49,18 @@ impl<'a> Reserved<'a> {
 /// Whether `subject` is one of the broker's own, and so never an ordinary message's.
 pub fn is_reserved(subject: &[u8]) -> bool {
     Reserved::of(subject).is_some()
+}
+
+/// Whether a message on `subject` asks something of the broker, which answers on its reply subject.
+pub fn is_request(subject: &[u8]) -> bool {
+    Reserved::of(subject).is_some_and(|reserved| reserved != Reserved::Announcement)
+}
+
+/// A responder publishes to the reply subject, so it must not be tricked into a request.
+pub fn check_reply(reply: &[u8]) -> Result<(), Refusal> {
+    match Reserved::of(reply) {
+        Some(_) => Err(Refusal::ReservedSubject),
+        None if subject::is_literal(reply) => Ok(()),
+        None => Err(Refusal::BadSubject),
+    }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -20,8 +19,6 @@ pub struct Shared {
     pub memory: Arc<Memory>,
     /// Reads messages on subjects that no cache holds.
     pub dictionary: Arc<Dictionary>,
-    /// Where the last persistent message is in the journal.
-    pub(super) journal_position: AtomicU64,
     /// Connections with subscriptions that have had the count of their unsubscribe.
     pub(super) with_spent_subscriptions: Mutex<BTreeSet<u64>>,
     /// Wakes the VPN's upkeep ahead of its next tick.
@@ -36,7 +33,7 @@ impl Shared {
             monitor: Monitor::default(),
             memory,
             dictionary: Arc::new(Dictionary::standard()),
-            journal_position: AtomicU64::new(0),
+
             with_spent_subscriptions: Mutex::default(),
             has_chores: Notify::new(),
         })

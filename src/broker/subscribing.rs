@@ -9,11 +9,11 @@ use super::access::Grant;
 use super::backlog::Rules;
 use super::chores::ROUTES_AT_ONCE;
 use super::connection::Connection;
-use super::options::{self, Images, Options};
+use super::options::{self, Images, Options, Role};
 use super::outbox::{Closed, Session, SessionKey, Terms};
 use super::record::{Pattern, Tag};
 use super::refusal::Refusal;
-use super::reserved::RECAP_PREFIX;
+use super::reserved::{RECAP_PREFIX, is_queue};
 use super::router::{Routes, Subscription, Way};
 use super::subscriptions::{Entry, Following, Subscriptions};
 use super::vpn::Vpn;
@@ -141,6 +141,7 @@ impl<'a> Subscribing<'a> {
         group: Option<&[u8]>,
     ) -> Result<(), Refusal> {
         let grant = self.check(pattern)?;
+        refuse_queue(pattern)?;
         self.remove(&tag);
         self.make_room()?;
         let mut subscription = self.subscription(self.connection.plain, tag, pattern, grant);
@@ -190,10 +191,12 @@ impl<'a> Subscribing<'a> {
         let mut subscription = self.subscription(session.key, session.tag.clone(), pattern, grant);
         // A picture without the connection's own updates would be wrong.
         subscription.no_echo &= options.images.is_none();
+        // So would the other members' share of a durable.
+        subscription.no_echo &= options.membership.role != Role::Shares;
         subscription.reads_fields = options.reads_fields();
         subscription.latest = options.latest;
         let subscription = Arc::new(subscription);
-        if options.images != Some(Images::Only) {
+        if options.images != Some(Images::Only) && !is_queue(pattern) {
             self.routes.add_for(&subscription, session);
         }
         self.note_recap_listener(pattern);
@@ -206,6 +209,20 @@ impl<'a> Subscribing<'a> {
         self.counted(address, opened)
     }
 
+    /// As [`Self::open_address`], with options that no address can hold. In reports, the session
+    /// is called by `prefix` and its pattern.
+    pub fn open_with(
+        &mut self,
+        tag: Tag,
+        prefix: String,
+        options: Options,
+        pattern: &[u8],
+    ) -> Result<Session, Refusal> {
+        let terms = Terms::new(prefix, Some(options), &self.vpn.rules);
+        let opened = self.open_on_terms(tag, terms, pattern, false);
+        self.counted(pattern, opened)
+    }
+
     fn open_on_pattern(
         &mut self,
         tag: Tag,
@@ -214,14 +231,27 @@ impl<'a> Subscribing<'a> {
     ) -> Result<Session, Refusal> {
         let terms = self.terms_of(address)?;
         let pattern = &address[terms.prefix.len()..];
+        self.open_on_terms(tag, terms, pattern, may_share)
+    }
+
+    fn open_on_terms(
+        &mut self,
+        tag: Tag,
+        terms: Arc<Terms>,
+        pattern: &[u8],
+        may_share: bool,
+    ) -> Result<Session, Refusal> {
+        if terms.options.durable.is_none() {
+            refuse_queue(pattern)?;
+        }
         let grant = self.check(pattern)?;
         self.remove(&tag);
         self.make_room()?;
         let outbox = &self.connection.outbox;
         let shares = may_share && subject::is_literal(pattern) && terms.options.durable.is_none();
         let session = Session::open(outbox, tag, terms, pattern, shares);
-        if let Some(name) = &session.options().durable {
-            let attached = self.vpn.durables.attach(name, &subject::text(pattern), &session);
+        if session.options().durable.is_some() {
+            let attached = self.vpn.durables.attach(&session, &subject::text(pattern));
             attached.inspect_err(|_| outbox.remove(session.key))?;
         }
         let subscription = self.route(&session, pattern, grant);
@@ -238,15 +268,22 @@ impl<'a> Subscribing<'a> {
             return Ok(Terms::plain(&self.vpn.rules));
         };
         let known = &mut self.habits.terms;
-        if let Some(terms) = known.iter().find(|terms| address.starts_with(terms.prefix.as_bytes()))
-        {
+        // A queue's terms hold its name, and so are not told by their prefix.
+        let fits = |terms: &&Arc<Terms>| {
+            address.strip_prefix(terms.prefix.as_bytes()).is_some_and(|pattern| !is_queue(pattern))
+        };
+        if let Some(terms) = known.iter().find(fits) {
             return Ok(terms.clone());
         }
         let rest = str::from_utf8(rest).or(Err(Refusal::BadSubject))?;
         let (options, pattern) = Options::parse(rest).map_err(Refusal::BadRequest)?;
         let prefix = subject::text(&address[..address.len() - pattern.len()]).into_owned();
-        known.truncate(REMEMBERED_TERMS - 1);
-        Ok(known.insert_mut(0, Terms::new(prefix, Some(options), &self.vpn.rules)).clone())
+        let terms = Terms::new(prefix, Some(options), &self.vpn.rules);
+        if !is_queue(pattern.as_bytes()) {
+            known.truncate(REMEMBERED_TERMS - 1);
+            known.insert(0, terms.clone());
+        }
+        Ok(terms)
     }
 
     /// Opens a session that follows nothing yet, with other `flow` settings than the VPN's if given.
@@ -282,6 +319,7 @@ impl<'a> Subscribing<'a> {
             return Err(Refusal::BadSubject);
         }
         let grant = self.check(pattern)?;
+        refuse_queue(pattern)?;
         let known = match self.table.get(&session.tag) {
             Some(Entry::Following(known)) if known.session == session.key => &known.by_pattern,
             _ => return Err(Refusal::NotFound("session")),
@@ -374,6 +412,16 @@ impl<'a> Subscribing<'a> {
             self.routes.add_for(subscription, &session);
         }
         session.rights_changed(&subscription.pattern);
+    }
+}
+
+/// A subscription that does not acknowledge would never hear a queue.
+fn refuse_queue(pattern: &[u8]) -> Result<(), Refusal> {
+    match is_queue(pattern) {
+        true => {
+            Err(Refusal::BadRequest("a queue is consumed with $SUB.ack=each.$QUEUE.<name>".into()))
+        }
+        false => Ok(()),
     }
 }
 

@@ -53,6 +53,7 @@ impl Upkeep {
     /// Notes that it is time for another round.
     pub fn tick(&mut self, now: Millis) {
         self.vpn.routing.recaps.expire(now);
+        self.vpn.durables.tidy();
         self.steps_left = STEPS_PER_TICK;
         if self.waiting.is_empty() {
             let caches = self.vpn.caches().all.iter();

@@ -64,7 +64,7 @@ pub struct Vpn {
     pub remote: OnceLock<Arc<dyn Remote>>,
     pub(super) rules: Arc<Rules>,
     pub(super) routing: Routing,
-    pub(super) durables: Durables,
+    pub(super) durables: Arc<Durables>,
     pub(super) chores: Chores,
     pub(super) connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
     cache_named_sources: bool,
@@ -83,7 +83,12 @@ impl Vpn {
         Ok(Arc::new(Self {
             name: name.into(),
             remote: OnceLock::new(),
-            durables: Durables::open(journal_dir, resources.disk.clone(), &shared)?,
+            durables: Durables::open(
+                journal_dir,
+                &settings.durables,
+                resources.disk.clone(),
+                &shared,
+            )?,
             routing: Routing {
                 shared,
                 routes: RwLock::new(Routes::new(rules.run)),

@@ -1,6 +1,6 @@
 //! Which subjects the bus carries, and the subscriptions that bring each of them once.
 
-use crate::broker::is_reserved;
+use crate::broker::{is_queue, is_reserved};
 use crate::subject::{self, combine};
 
 /// The nodes' own subjects on the bus start with this, and are never carried.
@@ -43,7 +43,7 @@ impl Carried {
 #[inline]
 pub fn is_internal(subject: &[u8]) -> bool {
     let rest = subject.strip_prefix(INTERNAL.as_bytes());
-    is_reserved(subject) || matches!(rest, Some([] | [b'.', ..]))
+    is_reserved(subject) || is_queue(subject) || matches!(rest, Some([] | [b'.', ..]))
 }
 
 #[inline]

@@ -43,7 +43,7 @@ enum Command {
     Stats(admin::stats::Stats),
     /// List, delete, back up and restore cached images
     Cache(admin::cache::Cache),
-    /// List and delete durable subscriptions
+    /// List and delete durable subscriptions and queues, and retry dead letters
     Durable(admin::durable::Durable),
     /// Check the settings, and print each one in force with its source
     Config(show_config::ShowConfig),

@@ -13,6 +13,7 @@ use serde_json::{Map, Value, json};
 use super::client::{self, Connection, Watch};
 use super::text::{self, Output, printable};
 use super::view::View;
+use crate::broker::is_queue;
 use crate::broker::options::EVENT_SUBJECT;
 
 /// The most messages printed between two flushes.
@@ -20,7 +21,7 @@ const BATCH: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct Subscribe {
-    /// A subject or a pattern, such as 'md.>'
+    /// A subject or a pattern, such as 'md.>'; or a queue, as '$QUEUE.jobs'
     #[arg(value_parser = client::pattern)]
     pattern: String,
     /// Exit after this many messages
@@ -70,6 +71,12 @@ struct Options {
     /// Resume or make this durable subscription, and acknowledge what is printed
     #[arg(long, value_name = "NAME", value_parser = durable_name)]
     durable: Option<String>,
+    /// Take turns at the durable subscription with other subscribers
+    #[arg(long, requires = "durable")]
+    shared: bool,
+    /// Fail unless the durable subscription or the queue exists
+    #[arg(long)]
+    resume: bool,
     #[command(flatten)]
     view: View,
     /// Only a book's best N levels on each side
@@ -93,6 +100,9 @@ impl Options {
             (self.full, "full"),
             (self.conflate, "conflate"),
             (self.latest, "latest"),
+            (self.shared, "shared"),
+            (self.resume, "resume"),
+            (self.ack.is_none() && is_queue(pattern.as_bytes()), "ack=each"),
         ];
         let values = [
             self.interval.map(|time| format!("interval={}ms", time.as_micros().div_ceil(1000))),

@@ -13,7 +13,7 @@ use super::section::{Record, Section};
 use super::values::{self, Choice, FlowTime, List, Time, count, file, pattern, size, switch};
 use super::{ConfigError, Effective, users};
 use crate::settings::{
-    Bus, Cache, DEFAULT_VPN, Flow, GIB, Limits, Listen, Log, MIB, Settings, Tls, Vpn,
+    Bus, Cache, DEFAULT_VPN, Durables, Flow, GIB, Limits, Listen, Log, MIB, Settings, Tls, Vpn,
 };
 use crate::subject;
 
@@ -145,6 +145,7 @@ fn checked_names(tables: &Section) -> Vec<String> {
 
 fn vpn(table: &Section, root: &Section) -> Vpn {
     let flow = flow(&table.table("flow").inheriting(&root.table("flow")));
+    let durables = durables(&table.table("durables").inheriting(&root.table("durables")));
     let tables = table.table("cache");
     let mut names = checked_names(&tables);
     if names.is_empty() {
@@ -157,7 +158,16 @@ fn vpn(table: &Section, root: &Section) -> Vpn {
     let caches = names.iter().map(|name| (name.clone(), read(name))).collect();
     refuse_overlaps(&tables, &caches);
     let bus = Some(table.table("bus")).filter(Section::is_present).map(|at| bus(&at, &caches));
-    Vpn { flow, caches, cache_named_sources, bus }
+    Vpn { flow, durables, caches, cache_named_sources, bus }
+}
+
+fn durables(table: &Section) -> Durables {
+    const UP_TO_A_WEEK: Time = Time(Duration::ZERO..=Duration::from_secs(7 * 24 * 3600));
+    let default = Durables::default();
+    Durables {
+        duplicate_window: table.or("duplicate_window", UP_TO_A_WEEK, default.duplicate_window),
+        max_ids: table.or("max_ids", count(ANY_COUNT), default.max_ids),
+    }
 }
 
 fn flow(table: &Section) -> Flow {

@@ -182,6 +182,7 @@ fn zero_and_minus_one_mean_something_only_where_the_manual_says() {
         "arbitrate_wait",
         "price_decimals",
         "lifetime",
+        "duplicate_window",
         "threshold",
     ];
     let minus_one = ["max_disk", "max_persistent_store_size"];
@@ -189,7 +190,7 @@ fn zero_and_minus_one_mean_something_only_where_the_manual_says() {
     let all =
         with_sets(&["name=n", "listen={nats='off',amqp='off',http='off'}"]).unwrap().effective;
     let keys: Vec<_> = all.iter().filter(|each| is_quantity(&each.value)).collect();
-    assert_eq!(keys.len(), 23);
+    assert_eq!(keys.len(), 25);
     for Effective { key, .. } in keys {
         let huge = [&i64::MAX.to_string(), "18446744073709551615s", "99999999EiB"];
         let cases = [("0", &zero[..]), ("-1", &minus_one)].into_iter();

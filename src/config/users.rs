@@ -44,12 +44,11 @@ pub fn read(root: &Section, no_auth_user: Option<&str>) -> BTreeMap<String, User
 }
 
 fn user(table: &Section) -> User {
-    let everything = || vec![">".to_owned()];
     User {
         proof: proof(table),
         vpn: table.or("vpn", values::name(), DEFAULT_VPN.to_owned()),
-        publish: table.or("publish", List(pattern()), everything()),
-        subscribe: table.or("subscribe", List(pattern()), everything()),
+        publish: table.or("publish", List(pattern()), User::all_subjects()),
+        subscribe: table.or("subscribe", List(pattern()), User::all_subjects()),
         deny: table.or("deny", List(pattern()), Vec::new()),
         admin: table.or("admin", switch(), false),
     }

@@ -1,6 +1,7 @@
 //! The listeners. They translate between a protocol and the broker, and decide nothing.
 
 pub mod amqp;
+mod buffer;
 mod descriptors;
 pub mod http;
 pub mod nats;

@@ -43,20 +43,36 @@ impl DiskBudget {
         within_limit && self.space().is_none_or(|space| self.fits(space, user, bytes))
     }
 
+    /// Counts `bytes` of durable data as used, unless that would pass the limit.
+    pub fn reserve(&self, bytes: u64) -> bool {
+        let limit = self.limit.unwrap_or(u64::MAX);
+        let within_limit = |used: u64| Some(used + bytes).filter(|&total| total <= limit);
+        self.used[Use::Durable as usize].fetch_update(Relaxed, Relaxed, within_limit).is_ok()
+    }
+
+    /// What durable data may still take of the file system, when it is about to take `wanted`.
+    pub fn free_for_durables(&self, wanted: u64) -> u64 {
+        self.space().map_or(u64::MAX, |space| self.durable_room(space, wanted))
+    }
+
     fn space(&self) -> Option<Space> {
         let disk = rustix::fs::statvfs(&self.dir).ok()?;
         let [size, free] = [disk.f_blocks, disk.f_bavail].map(|n| n.saturating_mul(disk.f_frsize));
         Some(Space { size, free })
     }
 
-    fn fits(&self, Space { size, free }: Space, user: Use, bytes: u64) -> bool {
-        if user == Use::Spill {
-            return free >= (size / 10).min(GIB) + bytes;
+    fn fits(&self, space: Space, user: Use, bytes: u64) -> bool {
+        match user {
+            Use::Spill => space.free >= (space.size / 10).min(GIB) + bytes,
+            Use::Durable => self.durable_room(space, bytes) >= bytes,
         }
+    }
+
+    fn durable_room(&self, Space { size, free }: Space, wanted: u64) -> u64 {
         // Spill starts to give way before durable data has to be refused.
         let spare = (size / 20).min(128 * MIB);
-        self.shortfall.fetch_max((spare + spare / 2 + bytes).saturating_sub(free), Relaxed);
-        free >= spare + bytes
+        self.shortfall.fetch_max((spare + spare / 2 + wanted).saturating_sub(free), Relaxed);
+        free.saturating_sub(spare)
     }
 
     /// Bytes that spill must give up because durable data has grown into its space.

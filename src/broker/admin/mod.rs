@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 pub use self::stats::JOURNAL_COUNTERS;
 use super::access::{Account, Grant};
 use super::refusal::Refusal;
-use super::report::{DurableReport, EventReport, InstanceReport};
+use super::report::{DurableReport, EventReport, InstanceReport, Retried};
 use super::vpn::Vpn;
 use crate::cache::Cache;
 use crate::{clock, subject};
@@ -61,21 +61,25 @@ impl Admin {
         self.vpn.monitor().raise("admin", detail);
     }
 
-    /// A user who is no admin sees only its own.
+    /// A user who is no admin sees only its own durables, and the queues that it may consume.
     pub fn durables(&self) -> Vec<DurableReport> {
-        let (durables, now) = (&self.vpn.durables, clock::now());
-        let all = durables.journal.durables().into_iter();
-        let visible = all.filter(|durable| self.is_admin() || durable.owner == self.account.name);
-        visible
-            .map(|durable| DurableReport {
-                connected: durables.is_connected(&durable.name),
-                oldest_age_ms: durable.oldest_unix_ms.map(|oldest| now.saturating_sub(oldest)),
-                name: durable.name,
-                owner: durable.owner,
-                pattern: durable.pattern,
-                backlog: durable.backlog,
-            })
-            .collect()
+        let rights = self.account.rights.load();
+        let is_visible = |durable: &DurableReport| match durable.queue {
+            true => rights.may_hear(durable.name.as_bytes()),
+            false => durable.owner == self.account.name,
+        };
+        let now = clock::now();
+        let all = self.vpn.durables.journal.durables().into_iter();
+        let all = all.map(|durable| DurableReport::new(durable, now));
+        all.filter(|durable| rights.admin || is_visible(durable)).collect()
+    }
+
+    /// Moves dead letters back: all, or those of one durable or queue. Waits for the disk.
+    pub fn retry_dead_letters(&self, from: Option<&str>) -> Result<Retried, Refusal> {
+        self.require_admin()?;
+        let retried = self.vpn.durables.retry(from)?;
+        self.note("retry-dead-letters", from.into());
+        Ok(retried)
     }
 
     /// For its owner or an admin. Waits for the disk.

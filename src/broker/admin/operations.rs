@@ -27,6 +27,10 @@ pub fn answer(admin: &Admin, operation: &str, body: &[u8]) -> Result<Vec<u8>, Re
             admin.delete_durable(&target()?.name)?;
             json!({"deleted": 1})
         }
+        "durables.retry" => {
+            let name = Some(target()?.name).filter(|name| !name.is_empty());
+            json!(admin.retry_dead_letters(name.as_deref())?)
+        }
         "images" => json!(admin.images(&read_body(body)?)?),
         "images.delete" => json!({"deleted": admin.delete_images(&target()?.pattern)?}),
         "images.export" => {

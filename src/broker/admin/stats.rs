@@ -11,7 +11,7 @@ use crate::store::journal;
 type Pick = fn(&journal::Stats) -> u64;
 
 /// Counters that the journal keeps itself, with their meanings.
-pub const JOURNAL_COUNTERS: [(&str, &str, Pick); 8] = [
+pub const JOURNAL_COUNTERS: [(&str, &str, Pick); 11] = [
     ("persistent_stored", "Persistent messages synced for a durable.", |stats| stats.stored),
     ("persistent_refused", "Persistent messages that could not be stored.", |stats| stats.refused),
     ("journal_syncs", "Syncs of the journal.", |stats| stats.syncs),
@@ -21,6 +21,13 @@ pub const JOURNAL_COUNTERS: [(&str, &str, Pick); 8] = [
         stats.acknowledged
     }),
     ("durable_redelivered", "Messages delivered as possible repeats.", |stats| stats.redelivered),
+    ("persistent_duplicates", "Persistent messages that repeated a known id.", |stats| {
+        stats.duplicates
+    }),
+    ("durable_expired", "Messages that outlived their time in a durable or a queue.", |stats| {
+        stats.expired
+    }),
+    ("dead_letters", "Messages moved to the queue dead.", |stats| stats.dead_letters),
     ("durable_lost", "Messages that durable subscribers were told are lost.", |stats| stats.lost),
 ];
 

@@ -10,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 use super::disk::{DiskWork, Lock, shed};
+use super::feed::Passage;
 use super::inlet::Inlet;
 use super::pull::{Delivery, Stop};
 use super::refill::Refill;
@@ -24,6 +25,7 @@ use crate::broker::spiller::Spiller;
 use crate::broker::work::Work;
 use crate::cache::{Cache, Image, Position};
 use crate::clock::{self, Millis};
+use crate::store::journal::Outcome;
 
 /// Sessions that a report or a rebalancing looks at under one hold of the lock.
 const SESSIONS_AT_ONCE: usize = 1024;
@@ -58,6 +60,8 @@ pub struct Touched {
     pub publisher: Publisher,
     pub now: Millis,
     pub work: Work,
+    /// So much waits for the journal that the publisher must wait too.
+    pub journal_is_behind: bool,
     to_wake: Vec<Arc<Outbox>>,
     /// By connection and backlog.
     to_wait_for: IndexMap<(u64, BacklogId), SlowBacklog, RandomState>,
@@ -74,7 +78,7 @@ pub struct SlowBacklog {
 impl Touched {
     pub fn new(publisher: Publisher, now: Millis) -> Self {
         let (work, to_wake, to_wait_for) = Default::default();
-        Self { publisher, now, work, to_wake, to_wait_for }
+        Self { publisher, now, work, journal_is_behind: false, to_wake, to_wait_for }
     }
 
     /// For what the broker adds of its own accord, and never waits for.
@@ -213,7 +217,7 @@ impl Outbox {
                 self.refill(key).run(now, work);
                 sessions = self.sessions.lock();
             }
-            let stop = sessions.pull_session(key, take);
+            let stop = sessions.pull_session(key, now, take);
             wants_refill = sessions.wants_refill(key, now);
             if stop == Stop::Satisfied || !wants_refill || work.is_enough() {
                 self.unlock(sessions);
@@ -306,17 +310,27 @@ impl Outbox {
         touched: &mut Touched,
     ) -> bool {
         touched.work.add_copied(change.message.map_or(0, |message| message.payload.len()));
+        let mut journal_is_behind = false;
         let offered = self.add(key, &[], touched, |owed, sink| {
-            if sink.terms.options.durable.is_some() {
-                // Persistent messages come from the journal. A barrier keeps the others in order with them.
-                if change.persistent || change.message.is_none() {
+            if let Some(feed) = sink.stream.feed() {
+                // Persistent messages come from the journal.
+                let Some(message) = change.message.filter(|_| !change.persistent) else {
                     return true;
+                };
+                match feed.offer(message, sink.terms, made, change.now) {
+                    Passage::Nowhere => return true,
+                    Passage::Journal { is_behind } => {
+                        journal_is_behind = is_behind;
+                        return true;
+                    }
+                    Passage::Backlog(after) => {
+                        sink.put(Record::marker(Kind::Barrier, &after.to_le_bytes()), false);
+                    }
                 }
-                let position = change.journal_position.to_le_bytes();
-                sink.put(Record::marker(Kind::Barrier, &position), false);
             }
             Picture { owed, sink }.offer(change, made)
         });
+        touched.journal_is_behind |= journal_is_behind;
         offered.unwrap_or(true)
     }
 
@@ -401,11 +415,26 @@ impl Outbox {
         drop(self.with(|sessions| sessions.remove(key)));
     }
 
-    /// Takes the acknowledgement of a delivery.
-    pub(in crate::broker) fn acknowledge(self: &Arc<Self>, key: SessionKey, number: u64) {
+    /// Takes the subscriber's word on a delivery.
+    pub(in crate::broker) fn settle(
+        self: &Arc<Self>,
+        key: SessionKey,
+        number: u64,
+        outcome: Outcome,
+        now: Millis,
+    ) {
         self.with(|sessions| {
             if let Some(session) = sessions.live(key) {
-                session.stream.acknowledge(number);
+                session.settle(number, outcome, now);
+                sessions.ready.push(key.slot);
+            }
+        });
+    }
+
+    /// Has the writer pull from a session again.
+    pub(in crate::broker) fn requeue(self: &Arc<Self>, key: SessionKey) {
+        self.with(|sessions| {
+            if sessions.get(key).is_some() {
                 sessions.ready.push(key.slot);
             }
         });

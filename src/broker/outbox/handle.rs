@@ -4,16 +4,19 @@ use std::sync::Arc;
 
 use super::disk::Lock;
 use super::driver::Outbox;
+use super::feed::DurableFeed;
 use super::pull::Delivery;
-use super::session::{DurableFeed, SessionKey, Terms, Upstream};
+use super::session::{SessionKey, Terms, Upstream};
 use super::turns::SHARED;
+use super::window::Window;
 use crate::broker::options::{Event, Images, Options};
 use crate::broker::picture::Sink;
-use crate::broker::record::{Kind, Pattern, Tag};
+use crate::broker::record::{Kind, Tag};
+use crate::broker::selector::Selector;
 use crate::broker::work::Work;
 use crate::clock::Millis;
 use crate::market::view::Lens;
-use crate::store::journal::Reader;
+use crate::store::journal::{Held, Outcome, Position, Reader};
 use crate::subject;
 
 /// It may outlive its session, and then does nothing.
@@ -23,7 +26,6 @@ pub struct Session {
     pub(in crate::broker) key: SessionKey,
     pub tag: Tag,
     terms: Arc<Terms>,
-    pattern: Pattern,
 }
 
 impl Session {
@@ -36,7 +38,7 @@ impl Session {
         shares: bool,
     ) -> Self {
         let key = outbox.open(tag.clone(), terms.clone(), pattern, shares);
-        Self { outbox: outbox.clone(), key, tag, terms, pattern: Pattern::from_slice(pattern) }
+        Self { outbox: outbox.clone(), key, tag, terms }
     }
 
     pub(in crate::broker) fn of(outbox: &Arc<Outbox>, key: SessionKey) -> Option<Self> {
@@ -47,7 +49,6 @@ impl Session {
             key,
             tag: session.tag.clone(),
             terms: session.terms.clone(),
-            pattern: Pattern::from_slice(session.owed.pattern()),
         })
     }
 
@@ -59,11 +60,6 @@ impl Session {
         let id = sessions.slab.get(slot as usize)?.id;
         drop(sessions);
         Self::of(outbox, SessionKey { id, slot })
-    }
-
-    /// Its subscription as the client wrote it; empty for a connection's plain subscriptions.
-    pub fn label(&self) -> String {
-        self.terms.label(&self.pattern)
     }
 
     pub fn options(&self) -> &Options {
@@ -82,15 +78,47 @@ impl Session {
 
     /// Has the writer pull from this session again.
     pub fn requeue(&self) {
-        self.outbox.with(|sessions| {
-            if sessions.get(self.key).is_some() {
-                sessions.ready.push(self.key.slot);
-            }
-        });
+        self.outbox.requeue(self.key);
     }
 
-    pub fn acknowledge(&self, number: u64) {
-        self.outbox.acknowledge(self.key, number);
+    /// Takes the subscriber's word on a delivery.
+    pub fn settle(&self, number: u64, outcome: Outcome, now: Millis) {
+        self.outbox.settle(self.key, number, outcome, now);
+    }
+
+    fn with_feed<T>(&self, act: impl FnOnce(&mut DurableFeed, &mut Window) -> T) -> Option<T> {
+        let mut sessions = self.outbox.lock();
+        let (feed, window) = sessions.live(self.key)?.stream.feed_and_window()?;
+        Some(act(feed, window))
+    }
+
+    /// As [`DurableFeed::hold`]. A session that has ended no longer has the delivery.
+    pub(in crate::broker) fn hold(&self, number: u64) -> Option<Vec<Option<Held>>> {
+        let held = self.with_feed(|feed, window| feed.hold(window, number));
+        self.requeue();
+        held.unwrap_or_else(|| Some(vec![None]))
+    }
+
+    /// Gives back all that its durable has delivered, as if it had only been fetched ahead.
+    pub fn release_all(&self, oldest_counts: bool) {
+        self.with_feed(|feed, _| feed.reader.release_all(oldest_counts));
+    }
+
+    /// How far its durable's journal has come.
+    pub fn mark(&self) -> Option<Position> {
+        self.with_feed(|feed, _| feed.reader.mark())
+    }
+
+    /// Whether the disk has yet to bring messages that could be sent: from the session's own queue,
+    /// or from its durable up to `mark`. If so, the session will be woken.
+    pub fn is_loading(&self, mark: Option<Position>) -> bool {
+        let mut sessions = self.outbox.lock();
+        let Some(stream) = sessions.live(self.key).map(|session| &session.stream) else {
+            return false;
+        };
+        let in_journal = |(feed, mark): (&DurableFeed, _)| feed.reader.is_loading(mark);
+        !stream.is_window_full()
+            && (stream.queued_messages() > 0 || stream.feed().zip(mark).is_some_and(in_journal))
     }
 
     pub fn is_closed(&self) -> bool {
@@ -112,6 +140,13 @@ impl Session {
     /// Returns false if the cache has none.
     pub fn resend(&self, subject: &[u8]) -> bool {
         self.outbox.subscriber.may_hear(subject) && self.outbox.refill(self.key).resend(subject)
+    }
+
+    /// Has the subscriber's picture of a subject put right: by its image, or else by a DELETE.
+    pub fn correct(&self, subject: &[u8]) {
+        if !self.resend(subject) {
+            self.outbox.refill(self.key).serve(|serve| serve.owed.lose(subject, Kind::Live, true));
+        }
     }
 
     /// Queues the images that there is room for, without waiting for the writer to ask.
@@ -149,9 +184,15 @@ impl Session {
         }
     }
 
-    pub(in crate::broker) fn attach_durable(&self, reader: Reader) {
+    pub(in crate::broker) fn attach_durable(
+        &self,
+        reader: Reader,
+        selector: Option<Selector>,
+        is_new: bool,
+    ) {
+        let feed = Box::new(DurableFeed::new(reader, selector, is_new, self.options()));
         if let Some(session) = self.outbox.lock().live(self.key) {
-            session.stream.extras().durable = Some(DurableFeed { reader, waiting: None });
+            session.stream.extras().durable = Some(feed);
         }
         self.requeue();
     }

@@ -6,6 +6,7 @@
 
 mod disk;
 mod driver;
+mod feed;
 mod handle;
 mod inlet;
 mod pull;

@@ -2,16 +2,17 @@
 
 use slab::Slab;
 
-use super::session::{Journalled, SessionKey, SessionState};
+use super::session::{SessionKey, SessionState};
 use super::share::{Address, Count};
 use super::subscriber::Subscriber;
 use super::turns::Turns;
-use super::window::Ack;
+use super::window::{Ack, Copy, Origin};
 use crate::broker::backlog::{Backlog, Counts, Front};
 use crate::broker::monitor::Counter;
 use crate::broker::options::{EVENT_SUBJECT, Event};
 use crate::broker::record::{Kind, Message, Record, Records, Tag};
 use crate::cache::convert;
+use crate::clock::Millis;
 use crate::store::journal::{Next, Position};
 use crate::subject;
 
@@ -31,8 +32,9 @@ pub struct Delivery<'a> {
     pub kind: DeliveryKind<'a>,
     pub message: Message<'a>,
     pub ack: Ack,
-    /// A durable's message that may have been delivered before.
-    pub redelivered: bool,
+    /// How often a durable's message has been delivered before. One stands for "perhaps", and for
+    /// any number of deliveries that did not count against it.
+    pub repeats: u32,
 }
 
 /// Why a pull ended.
@@ -52,6 +54,8 @@ pub struct Pull<'a, F> {
     subscriber: &'a Subscriber,
     take: &'a mut F,
     rights_revision: u32,
+    /// Only a durable's messages need it.
+    now: Millis,
     messages: u64,
     bytes: u64,
 }
@@ -68,23 +72,27 @@ impl<F> Drop for Pull<'_, F> {
 impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
     pub fn new(subscriber: &'a Subscriber, take: &'a mut F) -> Self {
         let rights_revision = subscriber.rights_revision();
-        Self { subscriber, take, rights_revision, messages: 0, bytes: 0 }
+        Self { subscriber, take, rights_revision, now: 0, messages: 0, bytes: 0 }
     }
 
     /// Delivers what a session has, besides its records in the shared backlog.
-    pub fn session(&mut self, slot: u32, session: &mut SessionState) -> Stop {
+    pub fn session(&mut self, slot: u32, session: &mut SessionState, now: Millis) -> Stop {
+        self.now = now;
         self.own_backlog(slot, session).err().unwrap_or(Stop::Waiting)
     }
 
     fn own_backlog(&mut self, slot: u32, session: &mut SessionState) -> Step {
-        let stream = &mut session.stream;
-        let durable = stream.extras.as_ref().and_then(|extras| extras.durable.as_ref());
+        let stream = &session.stream;
         // `start` promises that the durable exists, also after a crash.
-        let awaits_journal = stream.must_start && durable.is_some_and(|d| !d.reader.is_ready());
+        let awaits_journal =
+            stream.must_start && stream.feed().is_some_and(|feed| !feed.reader.is_ready());
         if awaits_journal || stream.deliveries_left() == 0 {
             return Ok(());
         }
         self.notices_before_marks(slot, session)?;
+        if session.stream.is_durable() {
+            self.returned(slot, session)?;
+        }
         if session.stream.has_shared_records {
             return Ok(());
         }
@@ -200,8 +208,7 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
                     messages += 1;
                     bytes += message.payload.len() as u64;
                     let (kind, ack) = (DeliveryKind::Live, Ack::Never);
-                    let delivery =
-                        Delivery { session: key, tag, kind, message, ack, redelivered: false };
+                    let delivery = Delivery { session: key, tag, kind, message, ack, repeats: 0 };
                     wants_more = (self.take)(delivery);
                 }
                 Some(Record { kind: Kind::Tag, message }) if !message.payload.is_empty() => {
@@ -333,34 +340,41 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
         self.loss(slot, session, dropped)
     }
 
-    /// Delivers a durable's persistent messages up to `position`.
-    fn journal(&mut self, slot: u32, session: &mut SessionState, position: Position) -> Step {
-        loop {
-            let stream = &mut session.stream;
-            let durable = stream.extras.as_mut().and_then(|extras| extras.durable.as_mut());
-            let (Some(durable), Some(window)) = (durable, &mut stream.window) else {
-                return Ok(());
+    /// Delivers again what a durable's subscriber has given back, and the journal does not have.
+    fn returned(&mut self, slot: u32, session: &mut SessionState) -> Step {
+        while let Some((feed, window)) = session.stream.feed_and_window() {
+            feed.clear_overdue(window);
+            let Some(copy) = feed.next_returned(window) else {
+                return if feed.has_returned() { Err(Stop::Waiting) } else { Ok(()) };
             };
+            let repeats = copy.failures.max(copy.was_seen.into());
+            let sent = Copy::new(Record::live(copy.message()), 0);
+            let record = Record::live(sent.message());
+            let ack = window.send(record.message.payload.len(), Origin::Copy(copy), false);
+            let tag = session.tag.clone();
+            self.message(slot, session, &tag, record, ack, repeats)?;
+        }
+        Ok(())
+    }
+
+    /// Delivers what the journal has for a durable, up to `position`.
+    fn journal(&mut self, slot: u32, session: &mut SessionState, position: Position) -> Step {
+        while let Some((feed, window)) = session.stream.feed_and_window() {
             if window.is_full() {
                 return Err(Stop::Waiting);
             }
-            let next = match durable.waiting.take() {
-                Some(waiting) => waiting,
-                None => match durable.reader.next(position) {
-                    Next::Message { position, body, redelivered, more } => {
-                        Journalled { position, body, redelivered, more }
-                    }
-                    Next::Lost(dropped) => {
-                        self.loss(slot, session, dropped)?;
-                        continue;
-                    }
-                    Next::Waiting => return Err(Stop::Waiting),
-                    Next::CaughtUp => return Ok(()),
-                },
+            let next = match feed.reader.next(position, self.now) {
+                Next::Message(taken) => taken,
+                Next::Lost(dropped) => {
+                    self.loss(slot, session, dropped)?;
+                    continue;
+                }
+                Next::Waiting => return Err(Stop::Waiting),
+                Next::CaughtUp => break,
             };
             let is_allowed = |record: &Record<'_>| self.subscriber.may_hear(record.message.subject);
             let Some(mut record) = Records(&next.body).next().filter(is_allowed) else {
-                durable.reader.pass_over(next.position);
+                feed.reader.pass_over(next.receipt);
                 self.loss(slot, session, 1)?;
                 continue;
             };
@@ -373,13 +387,21 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
             }
             let payload_len = record.message.payload.len();
             if !window.admits(payload_len) {
-                durable.waiting = Some(next);
+                feed.reader.put_back(next.receipt);
                 return Err(Stop::Waiting);
             }
-            let ack = window.send(payload_len, Some(next.position), next.more);
+            let ack = window.send(payload_len, Origin::Stored(next.receipt), next.more);
             let tag = session.tag.clone();
-            self.message(slot, session, &tag, record, ack, next.redelivered)?;
+            self.message(
+                slot,
+                session,
+                &tag,
+                record,
+                ack,
+                next.failures.max(next.redelivered.into()),
+            )?;
         }
+        Ok(())
     }
 
     /// After the user's rights have changed, what is queued may no longer be allowed.
@@ -401,10 +423,15 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
         if !self.allows(session, &record) {
             return Ok(());
         }
-        let window = session.stream.window.as_mut();
-        let payload_len = record.message.payload.len();
-        let ack = window.map_or(Ack::Never, |window| window.send(payload_len, None, more));
-        self.message(slot, session, tag, record, ack, false)
+        let is_durable = session.stream.is_durable();
+        let ack = session.stream.window.as_mut().map_or(Ack::Never, |window| {
+            let origin = match is_durable {
+                true => Origin::Copy(Copy::new(record, window.last_sent() + 1)),
+                false => Origin::Backlog,
+            };
+            window.send(record.message.payload.len(), origin, more)
+        });
+        self.message(slot, session, tag, record, ack, 0)
     }
 
     #[inline(always)]
@@ -415,13 +442,13 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
         tag: &[u8],
         Record { kind, message }: Record<'_>,
         ack: Ack,
-        redelivered: bool,
+        repeats: u32,
     ) -> Step {
         let kind = if kind == Kind::Image { DeliveryKind::Image } else { DeliveryKind::Live };
         self.messages += 1;
         self.bytes += message.payload.len() as u64;
         let key = SessionKey { id: session.id, slot };
-        self.give(session, Delivery { session: key, tag, kind, message, ack, redelivered })
+        self.give(session, Delivery { session: key, tag, kind, message, ack, repeats })
     }
 
     fn mark(&mut self, slot: u32, session: &mut SessionState, record: Record<'_>) -> Step {
@@ -468,7 +495,8 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
     ) -> Step {
         if std::mem::take(&mut session.stream.must_start) {
             let pattern = subject::text(session.owed.pattern()).into_owned().into();
-            self.event(slot, session, &Event::Start { pattern })?;
+            let created = session.stream.feed().is_some_and(|feed| feed.is_new);
+            self.event(slot, session, &Event::Start { pattern, created })?;
         }
         let passed = session.stream.passed.messages;
         while let Some(extras) = &mut session.stream.extras
@@ -508,7 +536,7 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
             kind: DeliveryKind::Event(event),
             message: Message::new(EVENT_SUBJECT, &json),
             ack: Ack::Never,
-            redelivered: false,
+            repeats: 0,
         };
         self.give(session, delivery)
     }

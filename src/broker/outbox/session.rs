@@ -3,8 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use bytes::Bytes;
-
+use super::feed::DurableFeed;
 use super::share::{Count, Share};
 use super::window::Window;
 use crate::broker::backlog::{Backlog, Rules};
@@ -12,7 +11,8 @@ use crate::broker::options::{Event, Options};
 use crate::broker::picture::Owed;
 use crate::broker::record::Tag;
 use crate::clock::Millis;
-use crate::store::journal::{Position, Reader};
+
+use crate::store::journal::Outcome;
 use crate::subject;
 
 /// Names a session within its connection. A slot is used again, and an id never.
@@ -101,20 +101,7 @@ pub struct Extras {
     pub delivery_limit: Option<u64>,
     pub timer: Option<Millis>,
     pub upstream: Option<Arc<dyn Upstream>>,
-    pub durable: Option<DurableFeed>,
-}
-
-pub struct DurableFeed {
-    pub reader: Reader,
-    /// It has been read from the journal, and waits for room in the window.
-    pub waiting: Option<Journalled>,
-}
-
-pub struct Journalled {
-    pub position: Position,
-    pub body: Bytes,
-    pub redelivered: bool,
-    pub more: bool,
+    pub durable: Option<Box<DurableFeed>>,
 }
 
 impl Extras {
@@ -134,14 +121,13 @@ impl Stream {
         Self { window: terms.options.ack.map(window), ..Self::default() }
     }
 
-    pub fn acknowledge(&mut self, number: u64) {
-        let Some(window) = &mut self.window else { return };
-        let durable = self.extras.as_ref().and_then(|extras| extras.durable.as_ref());
-        window.acknowledge(number, |position| {
-            if let Some(durable) = durable {
-                durable.reader.acknowledge(position);
-            }
-        });
+    pub fn feed(&self) -> Option<&DurableFeed> {
+        self.extras.as_ref()?.durable.as_deref()
+    }
+
+    /// A durable's session always has a window.
+    pub fn feed_and_window(&mut self) -> Option<(&mut DurableFeed, &mut Window)> {
+        self.extras.as_mut()?.durable.as_deref_mut().zip(self.window.as_deref_mut())
     }
 
     pub fn extras(&mut self) -> &mut Extras {
@@ -171,7 +157,7 @@ impl Stream {
     }
 
     pub fn is_durable(&self) -> bool {
-        self.extras.as_ref().is_some_and(|extras| extras.durable.is_some())
+        self.feed().is_some()
     }
 
     /// Its own backlog, unless that has nothing for the subscriber.
@@ -210,6 +196,15 @@ impl SessionState {
         self.terms.label(self.owed.pattern())
     }
 
+    /// Takes the subscriber's word on a delivery. Without a durable, any word acknowledges it.
+    pub fn settle(&mut self, number: u64, outcome: Outcome, now: Millis) {
+        if let Some((feed, window)) = self.stream.feed_and_window() {
+            feed.settle(window, (number, outcome), &self.terms.options, now);
+        } else if let Some(window) = &mut self.stream.window {
+            window.remove(number, |_, _| {});
+        }
+    }
+
     /// Whether it has anything to do that a pull of the shared backlog does not see to.
     #[inline]
     pub fn needs_own_turn(&self) -> bool {
@@ -226,8 +221,9 @@ impl SessionState {
     pub fn tidy(&mut self) -> usize {
         let stream = &mut self.stream;
         stream.extras.take_if(|extras| extras.is_empty());
-        let mut bytes =
-            self.owed.tidy() + stream.window.as_ref().map_or(0, |window| window.bytes());
+        let mut bytes = self.owed.tidy()
+            + stream.window.as_ref().map_or(0, |window| window.bytes())
+            + stream.feed().map_or(0, DurableFeed::bytes);
         if stream.uses_shared_backlog {
             stream.backlog.take_if(|backlog| backlog.is_idle());
             bytes += stream.backlog.as_ref().map_or(0, |_| size_of::<Backlog>());

@@ -452,12 +452,13 @@ impl Sessions {
     pub fn pull_session(
         &mut self,
         key: SessionKey,
+        now: Millis,
         take: &mut impl FnMut(Delivery<'_>) -> bool,
     ) -> Stop {
         let session =
             self.slab.get_mut(key.slot as usize).filter(|session| session.id == { key.id });
         let Some(session) = session else { return Stop::Waiting };
-        let stop = Pull::new(&self.subscriber, take).session(key.slot, session);
+        let stop = Pull::new(&self.subscriber, take).session(key.slot, session, now);
         if session.stream.deliveries_left() == 0 {
             let tag = session.tag.clone();
             self.note_spent(tag);

@@ -1,12 +1,14 @@
 //! The messages that a subscriber has been sent and has not acknowledged.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use crate::broker::options::{AckMode, Acknowledging};
-use crate::store::journal::Position;
+use crate::broker::record::{Message, Record, Records};
+use crate::store::journal::Receipt;
 
 /// An estimate of what one unacknowledged message takes in the tree.
-const ENTRY_BYTES: usize = 56;
+const ENTRY_BYTES: usize = 64;
 
 /// Whether a delivery is to be acknowledged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,11 +20,51 @@ pub enum Ack {
     By(u64),
 }
 
+/// Where a message can be had again.
+#[derive(Debug)]
+pub enum Origin {
+    /// Nowhere.
+    Backlog,
+    Stored(Receipt),
+    Copy(Box<Copy>),
+}
+
+/// A durable's message that the journal does not have.
+#[derive(Debug)]
+pub struct Copy {
+    record: Box<[u8]>,
+    pub first_number: u64,
+    /// The deliveries that counted against it.
+    pub failures: u32,
+    pub was_seen: bool,
+}
+
+impl Copy {
+    pub fn new(record: Record<'_>, first_number: u64) -> Box<Self> {
+        let mut bytes = Vec::with_capacity(record.message.record_len());
+        record.put(&mut bytes);
+        Box::new(Self { record: bytes.into(), first_number, failures: 0, was_seen: false })
+    }
+
+    pub fn message(&self) -> Message<'_> {
+        Records(&self.record).next().expect("it holds one whole record").message
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.record.len()
+    }
+}
+
+impl Origin {
+    fn bytes(&self) -> usize {
+        if let Self::Copy(copy) = self { copy.bytes() } else { 0 }
+    }
+}
+
 #[derive(Debug)]
 struct Unacknowledged {
     payload_len: u32,
-    /// A persistent message's place in the journal.
-    position: Option<Position>,
+    origin: Origin,
 }
 
 #[derive(Debug)]
@@ -35,6 +77,7 @@ pub struct Window {
     /// By number.
     open: BTreeMap<u64, Unacknowledged>,
     open_bytes: u64,
+    copied_bytes: usize,
     /// Payload bytes in the connection's shared backlog, for which room is kept.
     pub reserved_bytes: u64,
     /// The largest payload that has been queued, and so may be the next.
@@ -56,6 +99,7 @@ impl Window {
             last_asked: 0,
             open: BTreeMap::new(),
             open_bytes: 0,
+            copied_bytes: 0,
             reserved_bytes: 0,
             largest_payload: 0,
             is_blocked: false,
@@ -69,13 +113,23 @@ impl Window {
     }
 
     pub fn bytes(&self) -> usize {
-        self.open.len() * ENTRY_BYTES
+        self.open.len() * ENTRY_BYTES + self.copied_bytes
+    }
+
+    /// The number of the last delivery.
+    pub fn last_sent(&self) -> u64 {
+        self.sent
+    }
+
+    /// The number of the oldest delivery that is unacknowledged.
+    pub fn oldest(&self) -> Option<u64> {
+        self.open.first_key_value().map(|(&number, _)| number)
     }
 
     /// Whether an acknowledgement has been asked for and is still to come. Only then may the window
     /// close early, since nothing else would open it.
     fn awaits_ack(&self) -> bool {
-        self.open.first_key_value().is_some_and(|(&first, _)| first <= self.last_asked)
+        self.oldest().is_some_and(|oldest| oldest <= self.last_asked)
     }
 
     pub fn is_full(&self) -> bool {
@@ -115,11 +169,12 @@ impl Window {
     }
 
     /// Notes a message. `more` says that another is known to follow at once.
-    pub fn send(&mut self, payload_len: usize, position: Option<Position>, more: bool) -> Ack {
+    pub fn send(&mut self, payload_len: usize, origin: Origin, more: bool) -> Ack {
         self.sent += 1;
         self.told_loss = false;
         self.is_blocked = false;
-        self.open.insert(self.sent, Unacknowledged { payload_len: payload_len as u32, position });
+        self.copied_bytes += origin.bytes();
+        self.open.insert(self.sent, Unacknowledged { payload_len: payload_len as u32, origin });
         self.open_bytes += payload_len as u64;
         self.expect(payload_len);
         let next_fits = self.open.len() < self.limits.messages
@@ -132,20 +187,57 @@ impl Window {
         Ack::By(self.sent)
     }
 
-    /// Takes an acknowledgement, and passes each persistent message that it covers to `done`.
-    pub fn acknowledge(&mut self, number: u64, mut done: impl FnMut(Position)) {
+    /// The deliveries that the acknowledgement of `number` is about.
+    pub fn covered_by(&self, number: u64) -> RangeInclusive<u64> {
         let covers_earlier = self.limits.mode == AckMode::DupsOk && number <= self.sent;
-        let first = if covers_earlier { 0 } else { number };
-        for (_, message) in self.open.extract_if(first..=number, |_, _| true) {
-            self.open_bytes -= u64::from(message.payload_len);
-            self.is_blocked = false;
-            if let Some(position) = message.position {
-                done(position);
+        if covers_earlier { 0..=number } else { number..=number }
+    }
+
+    /// Takes out the deliveries that `number` covers, and passes each with its own number to `each`.
+    pub fn remove(&mut self, number: u64, mut each: impl FnMut(u64, Origin)) {
+        self.remove_where(self.covered_by(number), |_| true, &mut each);
+    }
+
+    /// Takes out the deliveries with these receipts, and returns them with their numbers.
+    pub fn remove_receipts(&mut self, receipts: &BTreeSet<Receipt>) -> Vec<(u64, Receipt)> {
+        let mut removed = Vec::new();
+        let is_one =
+            |origin: &Origin| matches!(origin, Origin::Stored(it) if receipts.contains(it));
+        self.remove_where(0..=u64::MAX, is_one, &mut |number, origin| {
+            if let Origin::Stored(receipt) = origin {
+                removed.push((number, receipt));
             }
+        });
+        removed
+    }
+
+    fn remove_where(
+        &mut self,
+        numbers: RangeInclusive<u64>,
+        is_wanted: impl Fn(&Origin) -> bool,
+        each: &mut impl FnMut(u64, Origin),
+    ) {
+        for (number, message) in self.open.extract_if(numbers, |_, it| is_wanted(&it.origin)) {
+            self.open_bytes -= u64::from(message.payload_len);
+            self.copied_bytes -= message.origin.bytes();
+            self.is_blocked = false;
+            each(number, message.origin);
         }
         if self.open.is_empty() {
             // An emptied tree keeps a node, and a connection may have 100,000 windows.
             self.open = BTreeMap::new();
         }
+    }
+
+    /// Those of these deliveries that the journal holds.
+    pub fn receipts(&self, numbers: RangeInclusive<u64>) -> impl Iterator<Item = (u64, Receipt)> {
+        self.open.range(numbers).filter_map(|(&number, message)| match message.origin {
+            Origin::Stored(receipt) => Some((number, receipt)),
+            Origin::Backlog | Origin::Copy(_) => None,
+        })
+    }
+
+    pub fn has_copy(&self, numbers: RangeInclusive<u64>) -> bool {
+        self.open.range(numbers).any(|(_, message)| matches!(message.origin, Origin::Copy(_)))
     }
 }

@@ -9,7 +9,6 @@ use crate::clock::Millis;
 use crate::market::Encoding;
 use crate::market::dictionary::Dictionary;
 use crate::market::header::MsgType;
-use crate::store::journal;
 
 pub struct Change<'a> {
     pub subject: &'a [u8],
@@ -18,8 +17,6 @@ pub struct Change<'a> {
     pub decoded: Option<&'a Decoded<'a>>,
     pub dictionary: &'a Arc<Dictionary>,
     pub persistent: bool,
-    /// The journal's last position when the message came.
-    pub journal_position: journal::Position,
     pub cached: Option<Cached<'a>>,
     pub now: Millis,
 }

@@ -96,7 +96,7 @@ impl<S: Sink> Serve<'_, S> {
     /// Says `start` again, and owes every image.
     pub fn start_afresh(&mut self) {
         let pattern = subject::text(&self.owed.pattern).into_owned().into();
-        self.sink.notify(Event::Start { pattern });
+        self.sink.notify(Event::Start { pattern, created: false });
         self.owed.reset(true);
     }
 

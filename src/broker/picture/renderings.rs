@@ -11,6 +11,7 @@ use crate::market::dictionary::Dictionary;
 use crate::market::field::Fields;
 use crate::market::header::{MsgType, Stamp, Status};
 use crate::market::view::{Lens, Update, View};
+use crate::store::journal::DurableId;
 
 /// The headers of the DELETE of a subject that no longer matches a filter.
 const LEFT_HEADERS: &[u8] = b"NATS/1.0\r\nTickwell-Reason: filter\r\n\r\n";
@@ -27,6 +28,8 @@ pub struct Renderings {
     /// The change as it is told to the view whose sessions are being offered it.
     pub telling: Telling,
     pub(super) update: Update,
+    /// The durables that have been given the change, each through one of its members.
+    pub stored_for: Vec<DurableId>,
 }
 
 /// How an image is written for a view.
@@ -44,6 +47,7 @@ impl Renderings {
     #[inline]
     pub fn clear(&mut self) {
         self.made.clear();
+        self.stored_for.clear();
         self.payloads.clear();
         self.headers.clear();
     }

@@ -11,7 +11,6 @@ mod subscription;
 mod viewers;
 
 use std::cell::Cell;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
@@ -259,7 +258,7 @@ impl<'a> Router<'a> {
             decoded,
             dictionary,
             persistent: instructions.persistent,
-            journal_position: shared.journal_position.load(Relaxed),
+
             cached,
             now,
         };
@@ -435,7 +434,7 @@ impl<'a> Router<'a> {
             decoded: None,
             dictionary: locked.cache.dictionary(&subject),
             persistent: false,
-            journal_position: 0,
+
             cached: Some(cached(cache_number, locked, &outcome, encoding)),
             now: fanout.touched.now,
         };

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use crate::broker::options::Event;
-use crate::broker::{Ack, Client, DeliveryKind, Hello, Message, Tag, Vpn};
+use crate::broker::{Ack, Client, DeliveryKind, Hello, Message, Outcome, Tag, Vpn};
 use crate::clock::Millis;
 
 const ADDRESS: &[u8] = b"$SUB.durable=desk,window=4.orders.>";
@@ -77,7 +77,7 @@ impl Orders {
             let number: u64 = str::from_utf8(delivery.message.payload).unwrap().parse().unwrap();
             assert!(number <= self.delivered, "order {number} overtook {}", self.delivered);
             assert!(
-                number == self.delivered || delivery.redelivered,
+                number == self.delivered || delivery.repeats > 0,
                 "order {number} came again unflagged"
             );
             self.delivered = self.delivered.max(number + 1);
@@ -86,7 +86,7 @@ impl Orders {
             true
         });
         for (session, receipt) in acks.into_iter().filter(|_| acknowledges) {
-            outbox.acknowledge(session, receipt);
+            outbox.settle(session, receipt, Outcome::Done, now);
         }
         has_started
     }

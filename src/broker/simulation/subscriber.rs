@@ -11,7 +11,7 @@ use super::view::View;
 use crate::broker::admin::Admin;
 use crate::broker::options::{Event, Options};
 use crate::broker::outbox::SessionKey;
-use crate::broker::{Ack, Client, Delivery, DeliveryKind, Hello, Tag, Vpn};
+use crate::broker::{Ack, Client, Delivery, DeliveryKind, Hello, Outcome, Tag, Vpn};
 use crate::clock::Millis;
 
 struct Subscription {
@@ -117,7 +117,7 @@ impl Subscriber {
             let covered =
                 open.iter().rposition(|(_, asks)| asks.is_some()).map_or(0, |last| last + 1);
             for (session, number) in open.drain(..covered).rev().filter_map(|(_, asks)| asks) {
-                self.client.connection().outbox.acknowledge(session, number);
+                self.client.connection().outbox.settle(session, number, Outcome::Done, 0);
                 has_sent = true;
             }
         }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{Admin, age, count};
-use crate::broker::report::DurableReport;
+use crate::broker::report::{DurableReport, Retried};
 use crate::cli::client::Connection;
 use crate::cli::text::{self, Output, table};
 
@@ -24,31 +24,59 @@ enum Action {
     List,
     /// Delete one, and the messages that wait for it
     Delete {
-        /// The durable subscription's name
+        /// The durable subscription's name, or $QUEUE.NAME
         name: String,
+    },
+    /// Move dead letters back to the durables and queues that they left
+    Retry {
+        /// Only those of this durable subscription, or of $QUEUE.NAME
+        name: Option<String>,
     },
 }
 
 impl Durable {
     pub async fn run(self) -> Result<()> {
         let mut admin = Admin::connect(&self.connection).await?;
-        if let Some(Action::Delete { name }) = self.action {
-            let done: Value =
-                admin.ask("durables.delete", json!({"name": name}).to_string()).await?;
-            return self.output.print(&done, || format!("Deleted {}.", text::printable(&name)));
+        match self.action.unwrap_or(Action::List) {
+            Action::List => {
+                let durables: Vec<DurableReport> = admin.ask("durables", "").await?;
+                self.output.print(&durables, || list(&durables))
+            }
+            Action::Delete { name } => {
+                let done: Value =
+                    admin.ask("durables.delete", json!({"name": name}).to_string()).await?;
+                self.output.print(&done, || format!("Deleted {}.", text::printable(&name)))
+            }
+            Action::Retry { name } => {
+                let body = json!({"name": name.unwrap_or_default()}).to_string();
+                let retried: Retried = admin.ask("durables.retry", body).await?;
+                self.output.print(&retried, || match (count(retried.moved), retried.left) {
+                    (moved, 0) => format!("Moved {moved} back."),
+                    (moved, left) => {
+                        format!("Moved {moved} back. {} have nowhere to go back to.", count(left))
+                    }
+                })
+            }
         }
-        let durables: Vec<DurableReport> = admin.ask("durables", "").await?;
-        let rows = durables.iter().map(|durable| {
-            vec![
-                durable.name.clone(),
-                durable.pattern.clone(),
-                durable.owner.clone(),
-                if durable.connected { "connected" } else { "away" }.into(),
-                count(durable.backlog),
-                durable.oldest_age_ms.map_or("-".into(), age),
-            ]
-        });
-        let header = ["DURABLE", "PATTERN", "OWNER", "SUBSCRIBER", "BACKLOG", "OLDEST"];
-        self.output.print(&durables, || table(&header, 4, rows))
     }
+}
+
+fn list(durables: &[DurableReport]) -> String {
+    let rows = durables.iter().map(|durable| {
+        let subscribers = match durable.subscribers {
+            several @ 2.. => format!("{several} connected"),
+            _ if durable.connected => "connected".into(),
+            _ => "away".into(),
+        };
+        vec![
+            durable.name.clone(),
+            if durable.queue { "(queue)".into() } else { durable.pattern.clone() },
+            durable.owner.clone(),
+            subscribers,
+            count(durable.backlog),
+            durable.oldest_age_ms.map_or("-".into(), age),
+            count(durable.dead_letters),
+        ]
+    });
+    table(&["DURABLE", "PATTERN", "OWNER", "SUBSCRIBER", "BACKLOG", "OLDEST", "DEAD"], 4, rows)
 }

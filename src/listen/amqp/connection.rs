@@ -1,98 +1,36 @@
 //! One connection's task: reading, writing and waiting, around state that does no I/O.
 
+use std::convert::Infallible;
 use std::io;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Poll, ready};
 use std::time::Duration;
 
-use serde_json::json;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use super::Listener;
 use super::inbound::Inbound;
 use super::links::Links;
-use super::login::{Ends, LoggedIn, log_in};
+use super::login::{Listener, LoggedIn, log_in};
 use super::protocol::{Condition, Fault};
-use crate::broker::{Client, Connection, Counter, Monitor};
+use super::stream::{End, Ends, Input};
+use crate::broker::{Charge, Client, Outbox};
 use crate::clock::{self, Millis};
+use crate::listen::buffer;
+use crate::listen::output::Output;
 
 /// How long a connection that is being closed gets to take its last bytes.
 const LAST_WORDS_TIME: Duration = Duration::from_secs(2);
-/// With this many bytes of answers unsent, the client's frames wait.
+/// With this many bytes of answers unsent, the client's frames wait. They wait sooner when memory
+/// is short.
 const MAX_ANSWER_BYTES: usize = 1 << 20;
-/// The most that one read takes, and that an empty buffer keeps.
-const BUFFER_BYTES: usize = 128 * 1024;
 const SHORTEST_HEARTBEAT: Millis = 50;
 
-/// Why a connection ends.
-pub enum End {
-    /// The peer has gone, so there is nobody to tell.
-    Gone,
-    /// The client said `close`.
-    Closed,
-    Protocol(Fault),
-    /// For a reason that has been counted already.
-    Told(Fault),
-}
-
-impl From<io::Error> for End {
-    fn from(_: io::Error) -> Self {
-        Self::Gone
-    }
-}
-
-impl End {
-    fn count(&self, monitor: &Monitor, ends: Ends) {
-        let Self::Protocol(fault) = self else { return };
-        let detail = || json!({"address": ends.remote.to_string(), "error": fault.to_string()});
-        monitor.add(Counter::ProtocolErrors, 1);
-        match fault.condition {
-            Condition::ResourceLimit => monitor.limit("amqp_links", detail),
-            _ => monitor.raise("protocol-error", detail),
-        }
-    }
-}
-
-/// The bytes that have been read and not yet used. Memory follows what arrives.
-pub struct Input<R> {
-    source: R,
-    bytes: Vec<u8>,
-    used: usize,
-}
-
-impl<R: AsyncRead + Unpin> Input<R> {
-    pub fn unread(&self) -> &[u8] {
-        &self.bytes[self.used..]
-    }
-
-    /// Uses up all but the last `left` bytes.
-    pub fn leave(&mut self, left: usize) {
-        self.used = self.bytes.len() - left;
-    }
-
-    /// Cancel-safe. The end of the stream is an error.
-    pub async fn fill(&mut self) -> io::Result<()> {
-        let wanted = (2 * self.bytes.len()).clamp(1024, BUFFER_BYTES);
-        self.bytes.drain(..std::mem::take(&mut self.used));
-        if self.bytes.is_empty() {
-            self.bytes.shrink_to(2 * BUFFER_BYTES);
-        }
-        self.bytes.reserve(wanted);
-        match self.source.read_buf(&mut self.bytes).await? {
-            0 => Err(io::ErrorKind::UnexpectedEof.into()),
-            _ => Ok(()),
-        }
-    }
-}
-
-struct Output<W> {
-    sink: W,
+/// The sending half of an open connection.
+struct Writer<W> {
+    output: Output<W>,
     links: Links,
-    connection: Arc<Connection>,
-    /// How much of the engine's output has been written, and its length when that began.
-    sent: usize,
-    gathered: usize,
+    outbox: Arc<Outbox>,
+    /// For answers that wait for the socket, and for messages that are partly read or partly sent.
+    charge: Charge,
     heartbeat: Option<Millis>,
     last_write: Millis,
 }
@@ -103,143 +41,136 @@ pub async fn converse(
     ends: Ends,
     listener: &Listener,
 ) {
-    let (mut input, mut out) = (Input { source: reader, bytes: Vec::new(), used: 0 }, Vec::new());
-    match Box::pin(log_in(&mut input, &mut writer, &mut out, ends, listener)).await {
-        Some(Ok(logged_in)) => {
-            out = serve(logged_in, &mut input, &mut writer, ends, listener).await
-        }
+    let mut input = Input::new(reader);
+    let mut last_words = Vec::new();
+    match Box::pin(log_in(&mut input, &mut writer, &mut last_words, ends, listener)).await {
+        Some(Ok(logged_in)) => serve(logged_in, &mut input, &mut writer, ends, listener).await,
         Some(Err(end)) => end.count(listener.context.broker.monitor(), ends),
         None => return,
     }
     // Closing a socket with unread bytes resets it, and the peer might then miss the error.
-    let last_words = async {
-        writer.write_all(&out).await?;
+    let close = async {
+        writer.write_all(&last_words).await?;
         writer.shutdown().await?;
         tokio::io::copy(&mut input.source, &mut tokio::io::sink()).await
     };
-    _ = tokio::time::timeout(LAST_WORDS_TIME, Box::pin(last_words)).await;
+    _ = tokio::time::timeout(LAST_WORDS_TIME, Box::pin(close)).await;
 }
 
-/// Serves an open connection to its end, and returns what is still to be written.
+/// Serves an open connection to its end.
 async fn serve(
-    LoggedIn { mut client, engine, reply_url, idle_timeout_ms }: LoggedIn,
+    LoggedIn { mut client, client_id, engine, reply_url, idle_timeout_ms }: LoggedIn,
     input: &mut Input<impl AsyncRead + Unpin>,
     sink: impl AsyncWrite + Unpin,
     ends: Ends,
     listener: &Listener,
-) -> Vec<u8> {
-    let (connection, vpn) = (client.connection().clone(), client.vpn.clone());
-    let exchange = &listener.exchanges[&vpn.name];
-    let heartbeat =
-        (idle_timeout_ms > 0).then(|| Millis::from(idle_timeout_ms / 2).max(SHORTEST_HEARTBEAT));
-    let links = Links::new(engine, exchange.clone(), connection.clone(), reply_url);
-    let mut output = Output {
-        sink,
-        links,
-        connection: connection.clone(),
-        sent: 0,
-        gathered: 0,
-        heartbeat,
+) {
+    let connection = client.connection().clone();
+    let exchange = listener.exchanges[&client.vpn.name].clone();
+    let mut writer = Writer {
+        output: Output::new(sink, &client),
+        links: Links::new(engine, exchange.clone(), connection.clone(), reply_url),
+        outbox: connection.outbox.clone(),
+        charge: Charge::new(&connection.shared.memory),
+        heartbeat: (idle_timeout_ms > 0)
+            .then(|| Millis::from(idle_timeout_ms / 2).max(SHORTEST_HEARTBEAT)),
         last_write: clock::now(),
     };
-    let mut inbound = Inbound::new(exchange.clone(), connection.clone());
+    let mut inbound = Inbound::new(exchange, &client, client_id);
     let end = tokio::select! {
-        Err(end) = run(&mut client, &mut inbound, input, &mut output) => end,
+        Err(end) = run(&mut client, &mut inbound, input, &mut writer) => end,
         closed = connection.outbox.closed() => End::Told(Fault::new(Condition::Forced, closed.to_string())),
     };
-    end.count(vpn.monitor(), ends);
-    let engine = &mut output.links.engine;
+    end.count(&connection.shared.monitor, ends);
+    let Writer { mut output, links, .. } = writer;
+    // A client that has seen the close may at once want its durables and its client id again.
+    let mut engine = links.into_engine();
+    drop((client, inbound));
     match &end {
-        End::Gone => return Vec::new(),
+        End::Gone => return,
         End::Closed => engine.close(None),
         End::Protocol(fault) | End::Told(fault) => engine.close(Some(fault)),
     }
-    engine.out.split_off(output.sent)
+    let last_words = async {
+        output.finish().await?;
+        output.begin(&mut engine.out).await?;
+        output.finish().await
+    };
+    _ = tokio::time::timeout(LAST_WORDS_TIME, Box::pin(last_words)).await;
 }
 
 async fn run(
     client: &mut Client,
     inbound: &mut Inbound,
     input: &mut Input<impl AsyncRead + Unpin>,
-    output: &mut Output<impl AsyncWrite + Unpin>,
-) -> Result<std::convert::Infallible, End> {
+    writer: &mut Writer<impl AsyncWrite + Unpin>,
+) -> Result<Infallible, End> {
     loop {
         let mut unread = input.unread();
-        output.links.obey(client);
-        inbound.receive(client, &mut output.links, &mut unread)?;
+        inbound.nodes.remove_lost(&mut writer.links, client);
+        writer.links.obey(client);
+        inbound.receive(client, &mut writer.links, &mut unread)?;
         input.leave(unread.len());
+        writer.charge.set(writer.links.engine.held_bytes() + input.unread().len());
         if client.must_wait() {
             let mut waiting = std::pin::pin!(client.wait());
             loop {
                 tokio::select! {
                     biased;
                     () = &mut waiting => break,
-                    written = output.advance() => written?,
+                    written = writer.advance() => written?,
                 }
             }
             continue;
         }
-        let may_read = output.links.engine.out.len() < output.gathered + MAX_ANSWER_BYTES;
+        if let Some((link, durable)) = inbound.nodes.to_delete.take() {
+            let fault = Box::pin(client.delete_durable(durable)).await.err().map(Fault::from);
+            writer.links.engine.confirm_detach(link, true, fault.as_ref());
+            continue;
+        }
+        let answers = writer.links.engine.out.len();
+        let may_read = answers == 0 || (answers < MAX_ANSWER_BYTES && writer.charge.has_room());
         tokio::select! {
-            written = output.advance() => written?,
+            written = writer.advance() => written?,
             read = input.fill(), if may_read => read?,
         }
     }
 }
 
-impl<W: AsyncWrite + Unpin> Output<W> {
+impl<W: AsyncWrite + Unpin> Writer<W> {
     /// Writes what there is to write, or else waits until there may be something. Cancel-safe.
     async fn advance(&mut self) -> io::Result<()> {
+        self.output.finish().await?;
         let now = clock::now();
-        if self.gathered == 0 {
-            self.links.gather(now);
-            self.gathered = self.links.engine.out.len();
-        }
         let heartbeat = self.heartbeat.map(|interval| self.last_write + interval);
-        if self.links.engine.out.is_empty() && heartbeat.is_some_and(|due| due <= now) {
-            self.links.engine.heartbeat();
-        }
-        if !self.links.engine.out.is_empty() {
+        let mut out = self.gather(now, heartbeat.is_some_and(|due| due <= now));
+        let has_output = !out.is_empty();
+        self.outbox.set_writable(self.links.all_have_credit());
+        self.output.begin(&mut out).await?;
+        buffer::give_back(out);
+        if has_output {
             self.last_write = now;
-            return self.write().await;
+            return Ok(());
         }
-        self.connection.outbox.set_writable(self.links.all_have_credit());
         match heartbeat.into_iter().chain(self.links.next_turn(now)).min() {
             Some(due) if due <= now => tokio::task::yield_now().await,
             Some(due) => {
-                _ = tokio::time::timeout(
-                    Duration::from_millis(due - now),
-                    self.connection.outbox.wait(),
-                )
-                .await
+                _ = tokio::time::timeout(Duration::from_millis(due - now), self.outbox.wait()).await
             }
-            None => self.connection.outbox.wait().await,
+            None => self.outbox.wait().await,
         }
         Ok(())
     }
 
-    async fn write(&mut self) -> io::Result<()> {
-        let all_have_credit = self.links.all_have_credit();
-        let Self { sink, sent, connection, links, .. } = self;
-        let out = &mut links.engine.out;
-        std::future::poll_fn(|context| {
-            let mut write = || {
-                while *sent < out.len() {
-                    match ready!(Pin::new(&mut *sink).poll_write(context, &out[*sent..]))? {
-                        0 => return Poll::Ready(Err(io::Error::from(io::ErrorKind::WriteZero))),
-                        length => *sent += length,
-                    }
-                }
-                Pin::new(&mut *sink).poll_flush(context)
-            };
-            let written = write();
-            connection.outbox.set_writable(written.is_ready() && all_have_credit);
-            written
-        })
-        .await?;
-        out.clear();
-        out.shrink_to(2 * BUFFER_BYTES);
-        (self.sent, self.gathered) = (0, 0);
-        Ok(())
+    /// The engine's answers so far, and then deliveries, in a buffer that is borrowed from the thread.
+    fn gather(&mut self, now: Millis, is_heartbeat_due: bool) -> Vec<u8> {
+        let mut out = buffer::borrow();
+        out.extend_from_slice(&self.links.engine.out);
+        self.links.engine.out = out;
+        self.links.gather(now);
+        if is_heartbeat_due && self.links.engine.out.is_empty() {
+            self.links.engine.heartbeat();
+        }
+        std::mem::take(&mut self.links.engine.out)
     }
 }

@@ -1,31 +1,25 @@
 //! What a client sends: its frames become events, and its messages are published in batches.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
-use foldhash::HashMap;
-use serde_json::json;
-
-use super::connection::End;
+use super::claims::ClientId;
 use super::links::Links;
 use super::mama::{self, Envelope, Exchange};
-use super::ordinary::{self, Asker};
-use super::protocol::{Attach, Body, Condition, Engine, Event, Fault, LinkId, Message as Sections};
-use crate::broker::{Batch, Client, Connection, Counter, Message, Refusal, headers};
-use crate::market::binary::qpidmsg;
-use crate::{clock, subject};
-
-/// A `$SUB` string is a pattern with options before it.
-pub const MAX_ADDRESS_LEN: usize = 2 * subject::MAX_LEN;
+use super::nodes::Nodes;
+use super::protocol::{
+    Condition, Engine, Event, Fault, Incoming, Message as Sections, TransactionId,
+};
+use super::stream::End;
+use super::translator::Translator;
+use super::{coordinator, faults};
+use crate::broker::{Batch, Client, Connection};
+use crate::clock::{self, Millis};
 
 pub struct Inbound {
-    exchange: Arc<Exchange>,
     connection: Arc<Connection>,
-    /// The sending links that have an address. The others' messages each name their own.
-    targets: HashMap<LinkId, Box<[u8]>>,
+    pub nodes: Nodes,
+    translator: Translator,
     mama: mama::Sender,
-    headers: Vec<u8>,
-    payload: Vec<u8>,
 }
 
 /// What became of a message that was not refused.
@@ -37,15 +31,13 @@ enum Taken {
 }
 
 impl Inbound {
-    pub fn new(exchange: Arc<Exchange>, connection: Arc<Connection>) -> Self {
-        let mama = mama::Sender::new(exchange.clone(), connection.clone());
+    pub fn new(exchange: Arc<Exchange>, client: &Client, client_id: ClientId) -> Self {
+        let connection = client.connection().clone();
         Self {
-            exchange,
+            nodes: Nodes::new(client_id),
+            translator: Translator::new(client.vpn.resources.limits.max_payload as usize),
+            mama: mama::Sender::new(exchange, connection.clone()),
             connection,
-            targets: HashMap::default(),
-            mama,
-            headers: Vec::new(),
-            payload: Vec::new(),
         }
     }
 
@@ -57,10 +49,11 @@ impl Inbound {
         input: &mut &[u8],
     ) -> Result<(), End> {
         let mut events = Vec::new();
-        while !input.is_empty() && !client.must_wait() {
+        while !input.is_empty() && !client.must_wait() && self.nodes.to_delete.is_none() {
             let before = input.len();
-            let errand = client.batch(clock::now(), |batch| {
-                self.publish_run(batch, &mut links.engine, input, &mut events)
+            let now = clock::now();
+            let errand = client.batch(now, |batch| {
+                self.publish_run(batch, now, &mut links.engine, input, &mut events)
             });
             if let Some(errand) = errand.map_err(End::Protocol)? {
                 self.mama.run(errand, client);
@@ -70,26 +63,27 @@ impl Inbound {
                 break;
             }
         }
+        self.translator.tidy();
         Ok(())
     }
 
-    /// Publishes messages up to the first thing that cannot be done inside a batch: an errand, or
-    /// the `events` of a frame of another kind.
+    /// Publishes messages up to the first thing that cannot be done inside a batch: an errand, a
+    /// part of a transaction, or the `events` of a frame of another kind.
     fn publish_run<'a>(
         &mut self,
         batch: &mut Batch<'_, '_>,
+        now: Millis,
         engine: &mut Engine,
         input: &mut &'a [u8],
         events: &mut Vec<Event<'a>>,
     ) -> Result<Option<mama::Errand>, Fault> {
         while events.is_empty() && !batch.must_wait() && engine.receive(input, events)? {
-            let is_message = |event: &mut Event| matches!(event, Event::Message { .. });
-            let Some(Event::Message { link, unsettled, bytes }) = events.pop_if(is_message) else {
-                continue;
-            };
-            let taken = self.take(batch, link, unsettled, &bytes);
-            if let Some(delivery) = unsettled.filter(|_| !matches!(taken, Ok(Taken::Unconfirmed))) {
-                engine.settle(link, delivery, taken.as_ref().err());
+            let Some(Event::Message(incoming)) = events.last() else { continue };
+            let head = incoming.head;
+            let Some(taken) = self.take(batch, now, incoming).transpose() else { break };
+            events.clear();
+            if !matches!(taken, Ok(Taken::Unconfirmed)) {
+                engine.settle(head, taken.as_ref().err());
             }
             if let Ok(Taken::Errand(errand)) = taken {
                 return Ok(Some(errand));
@@ -98,49 +92,58 @@ impl Inbound {
         Ok(None)
     }
 
+    /// `None` leaves a message that has to do with a transaction.
     fn take(
         &mut self,
         batch: &mut Batch<'_, '_>,
-        link: LinkId,
-        unsettled: Option<u32>,
-        bytes: &[u8],
-    ) -> Result<Taken, Fault> {
-        let Self { exchange, connection, targets, mama, headers, payload } = self;
-        let refuse = |fault| count_refusal(exchange, connection, fault);
-        let message = Sections::read(bytes).map_err(|error| refuse(error.into()))?;
-        let max_payload = exchange.vpn.resources.limits.max_payload as usize;
-        let payload = payload_of(&message.body, max_payload, payload).map_err(refuse)?;
-        let target = targets.get(&link).map(|target| &**target);
-        if let Some(envelope) = Envelope::read(&message) {
-            let address = message.to.map(mama::address_in).or(target).unwrap_or_default();
-            let errand = mama.take(batch, envelope.map_err(refuse)?, address, payload)?;
-            return Ok(errand.map_or(Taken::Done, Taken::Errand));
+        now: Millis,
+        incoming: &Incoming,
+    ) -> Result<Option<Taken>, Fault> {
+        let Self { connection, nodes, translator, mama } = self;
+        let target = nodes.targets.get(&incoming.head.link.serial);
+        let Some(target) = target.filter(|_| incoming.head.transaction.is_none()) else {
+            return Ok(None);
+        };
+        let count = |fault| faults::count(connection, fault);
+        let sections = sections_of(incoming).map_err(count)?;
+        if target.kind.is_none()
+            && let Some(envelope) = Envelope::read(&sections)
+        {
+            let payload = translator.payload_of(&sections.body).map_err(count)?;
+            let address =
+                sections.to.map(mama::address_in).or(target.subject.as_deref()).unwrap_or_default();
+            let errand = mama.take(batch, envelope.map_err(count)?, address, payload)?;
+            return Ok(Some(errand.map_or(Taken::Done, Taken::Errand)));
         }
-        let subject =
-            target.or(message.to.map(mama::address_in)).or(message.subject).unwrap_or_default();
-        headers.clear();
-        ordinary::headers_of(&message, headers).map_err(refuse)?;
-        let (mut reply, mut taken) =
-            (Cow::Borrowed(message.reply_to.unwrap_or_default()), Taken::Done);
-        if !reply.is_empty() && !subject::is_literal(&reply) {
-            return Err(refuse(Refusal::BadSubject.into()));
-        }
-        if let Some(asker) = Asker::of_request(subject, &message) {
-            reply = asker.to_subject().into();
-        } else if ordinary::is_persistent(headers) {
-            // A persistent message's reply subject is the broker's to answer.
-            if !reply.is_empty() {
-                headers::append(headers, ordinary::REPLY_TO, &std::mem::take(&mut reply));
-            }
-            if let Some(delivery) = unsettled {
-                (reply, taken) = (
-                    Asker::Delivery { link: link.serial, delivery }.to_subject().into(),
-                    Taken::Unconfirmed,
-                );
-            }
-        }
-        batch.publish(Message { subject, reply: &reply, headers, payload })?;
-        Ok(taken)
+        let translated = translator
+            .translate(incoming, &sections, target, &nodes.client_id, now)
+            .map_err(count)?;
+        batch.publish(translated.message()).map_err(|refusal| translated.fault_for(refusal))?;
+        Ok(Some(if translated.awaits_confirmation { Taken::Unconfirmed } else { Taken::Done }))
+    }
+
+    /// Adds a message to its transaction, which can no longer be committed if that fails.
+    fn take_in(
+        &mut self,
+        id: TransactionId,
+        incoming: &Incoming,
+        client: &mut Client,
+        links: &mut Links,
+    ) -> Result<(), Fault> {
+        let Self { connection, nodes, translator, .. } = self;
+        let count = |fault| faults::count(connection, fault);
+        let open = links.transactions.get_mut(id).map_err(count)?;
+        let mut add = || {
+            let sections = sections_of(incoming).map_err(count)?;
+            let target = &nodes.targets[&incoming.head.link.serial];
+            let translated =
+                translator.translate(incoming, &sections, target, &nodes.client_id, clock::now());
+            let translated = translated.map_err(count)?;
+            client
+                .add_to(&mut open.work, translated.message())
+                .map_err(|refusal| translated.fault_for(refusal))
+        };
+        add().inspect_err(|fault| _ = open.refused.get_or_insert_with(|| fault.clone()))
     }
 
     fn on_event(
@@ -150,95 +153,46 @@ impl Inbound {
         links: &mut Links,
     ) -> Result<(), End> {
         match event {
-            Event::Attach(link, attach) => {
-                let checked = check(&attach)
-                    .map_err(|fault| count_refusal(&self.exchange, &self.connection, fault));
-                match checked {
-                    Ok(()) if attach.receives => links.attach(link, &attach, client),
-                    Ok(()) => {
-                        self.targets.extend(
-                            attach
-                                .target
-                                .address
-                                .filter(|to| !to.is_empty())
-                                .map(|to| (link, to.into())),
-                        );
-                        links.attach_sender(link, &attach);
-                    }
-                    Err(fault) => links.engine.refuse(link, &attach, &fault),
+            Event::Attach(link, attach) => self.nodes.attach(link, &attach, links, client),
+            Event::Credit(link) => self.nodes.on_credit(link, links, client),
+            Event::Settled { link, receipt, outcome, transaction } => {
+                links.settle(link, receipt, outcome, transaction, client)
+            }
+            Event::Message(incoming) => match incoming.head.transaction {
+                Some(id) if self.nodes.targets.contains_key(&incoming.head.link.serial) => {
+                    let taken = self.take_in(id, &incoming, client, links);
+                    links.engine.settle(incoming.head, taken.as_ref().err());
                 }
+                _ => coordinator::obey(&incoming, links, client),
+            },
+            Event::Detached { link, closed } => self.nodes.detach(link, closed, links, client),
+            Event::Ended(link) => {
+                links.take_leave(link.serial);
+                self.nodes.remove(link, links, client);
             }
-            Event::Credit(link) => links.wake(link.serial),
-            Event::Acknowledged { link, receipt } => links.acknowledge(link, receipt),
-            Event::Detached(link, fault) => {
-                fault.map(|fault| count_refusal(&self.exchange, &self.connection, fault));
-                self.targets.remove(&link);
-                links.remove(link.serial, client);
+            Event::Oversize(head, fault) => {
+                let fault = faults::count(&self.connection, fault);
+                if let Some(open) =
+                    head.transaction.and_then(|id| links.transactions.get_mut(id).ok())
+                {
+                    open.refused.get_or_insert(fault);
+                }
+                self.nodes.remove(head.link, links, client);
             }
-            Event::Closed => return Err(End::Closed),
-            Event::Message { .. } => {
-                unreachable!("a transfer makes no other event, so its batch took it")
+            Event::Closed => {
+                links.take_leave_of_all();
+                return Err(End::Closed);
             }
         }
         Ok(())
     }
 }
 
-fn check(attach: &Attach) -> Result<(), Fault> {
-    let node = attach.node();
-    if node.foreign || (node.dynamic && !attach.receives) {
-        Err(Fault::new(
-            Condition::NotImplemented,
-            "there are no transactions and no dynamic targets",
-        ))
-    } else if node.address.is_some_and(|address| address.len() > MAX_ADDRESS_LEN) {
-        Err(Fault::new(
-            Condition::InvalidField,
-            format!("an address may have {MAX_ADDRESS_LEN} bytes"),
-        ))
-    } else {
-        Ok(())
+#[inline]
+fn sections_of<'a>(incoming: &'a Incoming) -> Result<Sections<'a>, Fault> {
+    if incoming.head.format != 0 {
+        let text = format!("the message-format {} is not supported", incoming.head.format);
+        return Err(Fault::new(Condition::NotImplemented, text));
     }
-}
-
-/// A list is the fields of a qpidmsg payload, which is then made whole in `buffer`.
-fn payload_of<'a>(
-    body: &'a Body,
-    max_payload: usize,
-    buffer: &'a mut Vec<u8>,
-) -> Result<&'a [u8], Fault> {
-    let payload: &[u8] = match body {
-        Body::Bytes(bytes) => bytes,
-        Body::List(list) => {
-            qpidmsg::PREFIX.clone_into(buffer);
-            buffer.shrink_to(list.body.len().max(64 * 1024));
-            list.write(buffer);
-            buffer
-        }
-        Body::Other => {
-            return Err(Fault::new(
-                Condition::NotImplemented,
-                "a body must be a string, bytes or qpidmsg fields",
-            ));
-        }
-    };
-    match payload.len() <= max_payload {
-        true => Ok(payload),
-        false => {
-            Err(Fault::new(Condition::MessageSize, format!("max_payload is {max_payload} bytes")))
-        }
-    }
-}
-
-/// Counts what the listener itself turns away. The broker counts its own refusals.
-fn count_refusal(exchange: &Exchange, connection: &Connection, fault: Fault) -> Fault {
-    let monitor = exchange.vpn.monitor();
-    let detail = || json!({"connection": connection.id, "user": connection.account.name, "reason": fault.to_string()});
-    if fault.condition == Condition::MessageSize {
-        monitor.limit("max_payload", detail);
-    } else {
-        monitor.add(Counter::Denied, 1);
-        monitor.raise("refused", detail);
-    }
-    fault
+    Ok(Sections::read(&incoming.bytes)?)
 }

@@ -6,20 +6,23 @@ use foldhash::fast::RandomState;
 use foldhash::{HashMap, HashSet};
 use indexmap::IndexSet;
 
-use super::login::{ReplyUrl, random_token};
+use super::asker::{Asker, fault_in};
+use super::consumer::{Consumer, Progress};
 use super::mama::{self, Exchange, Transport};
-use super::ordinary::{self, Asker};
-use super::outlet::{Backlog, ENOUGH, Outlet};
-use super::protocol::{Attach, Condition, Engine, Fault, LinkId, Settlement};
-use crate::broker::{Ack, Client, Connection, Delivery, Message, Session, Tag};
+use super::ordinary::CORRELATION_ID;
+use super::outlet::{Backlog, ENOUGH, Outlet, tag};
+use super::protocol::{Attach, Engine, Fault, Head, LinkId, Outcome, TransactionId};
+use super::reply_url::ReplyUrl;
+use super::transactions::{Committing, Receipt, Transactions, rolled_back};
+use crate::broker::{Charge, Client, Connection, Delivery, Message, Session, headers};
 use crate::clock::Millis;
-use crate::subject;
 
-/// How often a link is looked at while one of its requests waits for a publisher.
+/// How often a link is looked at while it waits for a publisher, or for memory.
 const TICK: Millis = 50;
 
 pub struct Links {
     pub engine: Engine,
+    pub transactions: Transactions,
     connection: Arc<Connection>,
     transport: Transport,
     /// By serial number, as are the sets below.
@@ -34,8 +37,8 @@ pub struct Links {
     replies: Option<Session>,
     /// The link whose backlog holds those replies up.
     replies_wait_for: Option<u64>,
-    /// Their sessions have ended, and they have been detached.
-    ended: Vec<u64>,
+    /// What the links' own copies are to be settled with, now that their commits are over.
+    concluded: Vec<(Vec<Receipt>, Outcome)>,
     scratch: Vec<u8>,
 }
 
@@ -46,13 +49,8 @@ struct Link {
 }
 
 enum Role {
-    Ordinary { session: Session, presettled: bool },
+    Consumer(Box<Consumer>),
     Mama(Box<mama::Receiver>),
-}
-
-/// The name of one of a link's sessions. Its start leads back to the link.
-pub fn tag(link: LinkId, number: u8) -> Tag {
-    [&link.serial.to_le_bytes()[..], &[number]].concat().into()
 }
 
 impl Links {
@@ -64,6 +62,7 @@ impl Links {
     ) -> Self {
         Self {
             engine,
+            transactions: Transactions::default(),
             transport: Transport::new(exchange, connection.clone(), reply_url),
             connection,
             receivers: HashMap::default(),
@@ -74,63 +73,124 @@ impl Links {
             next_tick: 0,
             replies: None,
             replies_wait_for: None,
-            ended: Vec::new(),
+            concluded: Vec::new(),
             scratch: Vec::new(),
         }
     }
 
-    pub fn attach_sender(&mut self, id: LinkId, attach: &Attach) {
-        self.senders.insert(id.serial, id);
-        self.engine.accept(id, attach, attach.target.address);
+    /// Frees all but the engine.
+    pub fn into_engine(self) -> Engine {
+        self.engine
     }
 
-    pub fn attach(&mut self, id: LinkId, attach: &Attach, client: &mut Client) {
-        let made_up = attach.source.dynamic.then(|| format!("_INBOX.{}", random_token()));
-        let address =
-            made_up.as_deref().map(str::as_bytes).or(attach.source.address).unwrap_or_default();
-        let role = match mama::Receiver::attach(id, address, &mut self.transport, client) {
-            Some(receiver) => receiver.map(|receiver| Role::Mama(Box::new(receiver))),
-            None => open_ordinary(id, address, attach.presettled, client),
-        };
-        match role {
-            Ok(role) => {
-                self.engine.accept(id, attach, Some(address));
-                self.receivers.insert(id.serial, Link { id, backlog: Backlog::default(), role });
-                self.obey(client);
-            }
-            Err(fault) => {
-                close_sessions(id, client);
-                self.engine.refuse(id, attach, &fault);
+    pub fn add_sender(&mut self, id: LinkId) {
+        self.senders.insert(id.serial, id);
+    }
+
+    pub fn add_consumer(&mut self, id: LinkId, consumer: Consumer) {
+        self.add_receiver(id, Role::Consumer(Box::new(consumer)));
+    }
+
+    fn add_receiver(&mut self, id: LinkId, role: Role) {
+        let backlog = Backlog::new(Charge::new(&self.connection.shared.memory));
+        self.receivers.insert(id.serial, Link { id, backlog, role });
+        self.wake(id.serial);
+    }
+
+    /// Accepts a receiving link whose address is one of OpenMAMA's.
+    pub fn attach_openmama(
+        &mut self,
+        id: LinkId,
+        attach: &Attach,
+        address: &[u8],
+        client: &mut Client,
+    ) -> Result<(), Fault> {
+        let receiver = mama::Receiver::attach(id, address, &mut self.transport, client)
+            .expect("the address is OpenMAMA's")?;
+        self.engine.accept(id, attach, Some(address));
+        self.add_receiver(id, Role::Mama(Box::new(receiver)));
+        self.obey(client);
+        Ok(())
+    }
+
+    fn consumer(receivers: &mut HashMap<u64, Link>, serial: u64) -> Option<&mut Consumer> {
+        match &mut receivers.get_mut(&serial)?.role {
+            Role::Consumer(consumer) => Some(consumer),
+            Role::Mama(_) => None,
+        }
+    }
+
+    /// The client is ending a link in good order.
+    pub fn take_leave(&mut self, serial: u64) {
+        if let Some(consumer) = Self::consumer(&mut self.receivers, serial) {
+            consumer.leave();
+        }
+    }
+
+    pub fn take_leave_of_all(&mut self) {
+        for link in self.receivers.values() {
+            if let Role::Consumer(consumer) = &link.role {
+                consumer.leave();
             }
         }
     }
 
-    pub fn remove(&mut self, serial: u64, client: &mut Client) {
+    pub fn remove(&mut self, id: LinkId, client: &mut Client) {
+        let serial = id.serial;
         self.senders.remove(&serial);
         self.starved.remove(&serial);
         self.waiting.remove(&serial);
         self.replies_wait_for.take_if(|blocker| *blocker == serial);
-        if let Some(link) = self.receivers.remove(&serial) {
-            close_sessions(link.id, client);
-            self.transport.forget(link.id);
-        }
+        self.receivers.remove(&serial);
+        (0..mama::SESSIONS_PER_LINK).for_each(|number| client.unsubscribe(&tag(id, number)));
+        self.transport.forget(id);
+        let rolled_back = self.transactions.abandon(serial);
+        self.settle_all(rolled_back, Outcome::Failed, client);
     }
 
     pub fn wake(&mut self, serial: u64) {
         self.ready.insert(serial);
     }
 
-    pub fn acknowledge(&self, id: LinkId, receipt: u64) {
-        if let Some(Link { role: Role::Ordinary { session, .. }, .. }) =
-            self.receivers.get(&id.serial)
-        {
-            session.acknowledge(receipt);
+    /// Acts on the client's outcome for a message.
+    pub fn settle(
+        &mut self,
+        id: LinkId,
+        receipt: u64,
+        outcome: Outcome,
+        transaction: Option<TransactionId>,
+        client: &mut Client,
+    ) {
+        let Some(consumer) = Self::consumer(&mut self.receivers, id.serial) else { return };
+        self.ready.insert(id.serial);
+        let outcome = match transaction.map(|transaction| self.transactions.get_mut(transaction)) {
+            Some(Ok(open)) if outcome == Outcome::Accepted => {
+                if !consumer.accept_in(&mut open.work, receipt) {
+                    open.receipts.push(Receipt { link: id, receipt });
+                }
+                return;
+            }
+            // A transaction that has ended cannot be committed any more.
+            Some(Err(_)) => Outcome::Failed,
+            Some(Ok(_)) | None => outcome,
+        };
+        if let Err(fault) = consumer.settle(receipt, outcome, client) {
+            self.engine.lose(id, fault);
+        }
+    }
+
+    /// Settles the links' own copies of the messages of a transaction that has ended.
+    pub fn settle_all(&mut self, receipts: Vec<Receipt>, outcome: Outcome, client: &mut Client) {
+        for Receipt { link, receipt } in receipts {
+            self.settle(link, receipt, outcome, None, client);
         }
     }
 
     /// Does what needs the broker, and could not be done where it came up.
     pub fn obey(&mut self, client: &mut Client) {
-        std::mem::take(&mut self.ended).into_iter().for_each(|serial| self.remove(serial, client));
+        for (receipts, outcome) in std::mem::take(&mut self.concluded) {
+            self.settle_all(receipts, outcome, client);
+        }
         for (id, command) in self.transport.take_mail() {
             let Some(Link { role: Role::Mama(receiver), backlog, .. }) =
                 self.receivers.get_mut(&id.serial)
@@ -168,6 +228,7 @@ impl Links {
             self.next_tick = now + TICK;
             self.ready.extend(self.waiting.drain());
         }
+        let chores = self.engine.lost.len() + self.concluded.len();
         self.pass_replies(now);
         let mut turns = std::mem::take(&mut self.ready).into_iter();
         let mut unfinished = Vec::new();
@@ -177,6 +238,10 @@ impl Links {
             unfinished.extend(self.fill(serial, now).then_some(serial));
         }
         self.ready.extend(turns.chain(unfinished));
+        // These need the broker, which the connection's task has only between its waits.
+        if self.engine.lost.len() + self.concluded.len() > chores {
+            self.connection.outbox.wake();
+        }
     }
 
     /// Returns whether the link could send more at once.
@@ -187,38 +252,36 @@ impl Links {
         let mut outlet =
             Outlet { engine: &mut self.engine, link: *id, backlog, scratch: &mut self.scratch };
         outlet.send_backlog();
-        let has_more = match role {
+        let progress = match role {
             Role::Mama(receiver) => {
                 let has_more = receiver.fill(&self.transport, &mut outlet, now);
                 self.waiting.extend(receiver.is_waiting().then_some(serial));
-                has_more
+                if has_more { Progress::More } else { Progress::Dry }
             }
-            Role::Ordinary { session, presettled } => {
-                let has_more = !outlet.has_room()
-                    || session
-                        .pull(now, |delivery| deliver(session, *presettled, delivery, &mut outlet));
-                if !has_more && session.is_closed() {
-                    outlet.engine.detach(
-                        *id,
-                        &Fault::new(Condition::Stolen, "the subscription was ended or taken over"),
-                    );
-                    self.ended.push(serial);
-                    self.connection.outbox.wake();
-                }
-                has_more
-            }
-        } || !backlog.is_empty();
+            Role::Consumer(consumer) => consumer.fill(&mut outlet, now),
+        };
+        let has_more = matches!(progress, Progress::More) || !backlog.is_empty();
         self.replies_wait_for.take_if(|blocker| *blocker == serial && !backlog.is_full());
         let has_credit = self.engine.credit(*id) > 0;
-        if !(has_more && has_credit) {
-            self.engine.ran_dry(*id);
+        let is_held = matches!(progress, Progress::Full) || self.engine.is_congested();
+        self.waiting.extend(is_held.then_some(serial));
+        match progress {
+            Progress::Ended(fault) if backlog.is_empty() => self.engine.lose(*id, fault),
+            Progress::Loading if has_credit => {}
+            _ if has_more && has_credit => {}
+            _ => {
+                self.engine.ran_dry(*id);
+                if let Role::Consumer(consumer) = role {
+                    consumer.end_drain();
+                }
+            }
         }
-        if has_more && !has_credit {
-            self.starved.insert(serial)
+        if is_held || (has_more && !has_credit) {
+            self.starved.insert(serial);
         } else {
-            self.starved.remove(&serial)
-        };
-        has_more && has_credit
+            self.starved.remove(&serial);
+        }
+        has_more && has_credit && !is_held
     }
 
     /// Passes on the broker's own replies: confirmations, and answers to `$GET` and its like.
@@ -230,12 +293,13 @@ impl Links {
             match Asker::from_subject(message.subject) {
                 Some(Asker::Delivery { link, delivery }) => {
                     if let Some(&link) = self.senders.get(&link) {
-                        self.engine.settle(
-                            link,
-                            delivery,
-                            ordinary::fault_in(message.payload).as_ref(),
-                        );
+                        let head =
+                            Head { link, unsettled: Some(delivery), transaction: None, format: 0 };
+                        self.engine.settle(head, fault_in(message.payload).as_ref());
                     }
+                }
+                Some(Asker::Commit(id)) => {
+                    self.conclude(TransactionId(id), fault_in(message.payload))
                 }
                 Some(Asker::Client { correlation_id, reply_to }) => {
                     self.pass_reply(Message { subject: &reply_to, ..message }, &correlation_id);
@@ -247,64 +311,34 @@ impl Links {
         self.replies = has_more.then_some(session);
     }
 
+    /// Tells the client how its commit went.
+    fn conclude(&mut self, id: TransactionId, fault: Option<Fault>) {
+        let Some(Committing { request, receipts }) = self.transactions.committing.remove(&id)
+        else {
+            return;
+        };
+        self.engine.settle(request, fault.as_ref().map(rolled_back).as_ref());
+        self.concluded
+            .push((receipts, if fault.is_some() { Outcome::Failed } else { Outcome::Accepted }));
+    }
+
     fn pass_reply(&mut self, reply: Message<'_>, correlation_id: &[u8]) {
         let hearer =
             self.receivers.values_mut().find_map(|Link { id, backlog, role }| match role {
-                Role::Ordinary { session, presettled }
-                    if subject::covers(session.label().as_bytes(), reply.subject) =>
-                {
-                    Some((*id, backlog, *presettled))
+                Role::Consumer(consumer) if consumer.hears(reply.subject) => {
+                    Some((*id, backlog, consumer))
                 }
                 _ => None,
             });
-        let Some((link, backlog, presettled)) = hearer else { return };
-        let settlement = if presettled { Settlement::Settled } else { Settlement::Unsettled };
+        let Some((link, backlog, consumer)) = hearer else { return };
+        let mut block = reply.headers.to_vec();
+        if !correlation_id.is_empty() {
+            headers::append(&mut block, CORRELATION_ID, correlation_id);
+        }
         let mut outlet =
             Outlet { engine: &mut self.engine, link, backlog, scratch: &mut self.scratch };
-        outlet.send(settlement, |out| ordinary::write_reply(reply, correlation_id, out));
+        consumer.send_extra(Message { headers: &block, ..reply }, &mut outlet);
         self.replies_wait_for = backlog.is_full().then_some(link.serial);
         self.ready.insert(link.serial);
     }
-}
-
-fn open_ordinary(
-    id: LinkId,
-    address: &[u8],
-    presettled: bool,
-    client: &mut Client,
-) -> Result<Role, Fault> {
-    let session = client.open_address(tag(id, 0), address)?;
-    if presettled && takes_acknowledgements(&session) {
-        return Err(Fault::new(
-            Condition::InvalidField,
-            "ack, window and durable need a link that takes unsettled messages",
-        ));
-    }
-    Ok(Role::Ordinary { session, presettled })
-}
-
-pub fn close_sessions(id: LinkId, client: &mut Client) {
-    (0..mama::SESSIONS_PER_LINK).for_each(|number| client.unsubscribe(&tag(id, number)));
-}
-
-fn takes_acknowledgements(session: &Session) -> bool {
-    session.options().ack.is_some()
-}
-
-/// Where acknowledgements count, only the messages that need one go unsettled. Elsewhere all do,
-/// since clients' examples accept every message, and some fail on one that is settled.
-fn deliver(
-    session: &Session,
-    presettled: bool,
-    delivery: Delivery<'_>,
-    outlet: &mut Outlet<'_>,
-) -> bool {
-    let settlement = match delivery.ack {
-        Ack::By(receipt) => Settlement::Receipt(receipt),
-        _ if presettled || takes_acknowledgements(session) => Settlement::Settled,
-        _ => Settlement::Unsettled,
-    };
-    let repeat = delivery.redelivered.then_some(("Tickwell-Redelivered", "true"));
-    outlet.send(settlement, |out| ordinary::write(delivery.message, repeat, out));
-    outlet.has_room()
 }

@@ -1,97 +1,47 @@
-//! Letting a client in, and telling an OpenMAMA publisher how to come back with a reply.
+//! Letting a client in.
 
-use std::collections::HashMap;
-use std::net::SocketAddr;
-use std::sync::{Arc, OnceLock};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 
-use super::Listener;
-use super::connection::{End, Input};
+use super::claims::{Claims, ClientId};
+use super::mama::Exchange;
 use super::protocol::{Condition, Engine, Fault, Handshake, Step};
+use super::reply_url::{Passes, ReplyUrl};
+use super::stream::{End, Ends, Input};
 use crate::broker::{Account, Client, Hello, Tag};
+use crate::listen::socket::Context;
 
 /// Room in a message for its sections, beside the largest payload and the most headers.
 const ENVELOPE_BYTES: usize = 128 * 1024;
-const PASS_USER: &str = "tickwell-reply";
 
-#[derive(Clone, Copy)]
-pub struct Ends {
-    pub remote: SocketAddr,
-    pub local: SocketAddr,
-    pub is_secure: bool,
-    /// False past `max_connections`.
-    pub has_seat: bool,
+/// What the listener's connections share.
+pub struct Listener {
+    pub context: Context,
+    /// By VPN.
+    pub exchanges: BTreeMap<String, Arc<Exchange>>,
+    claims: BTreeMap<String, Arc<Claims>>,
+    passes: Arc<Passes>,
+}
+
+impl Listener {
+    pub fn new(context: Context) -> Self {
+        let vpns = || context.broker.vpns();
+        let exchanges = vpns().map(|vpn| (vpn.name.clone(), Exchange::new(vpn.clone()))).collect();
+        let claims = vpns().map(|vpn| (vpn.name.clone(), Claims::new())).collect();
+        Self { context, exchanges, claims, passes: Arc::default() }
+    }
 }
 
 pub struct LoggedIn {
     pub client: Client,
+    pub client_id: ClientId,
     pub engine: Engine,
     pub reply_url: ReplyUrl,
     /// The client gives up after this much silence. Zero is never.
     pub idle_timeout_ms: u32,
-}
-
-/// Passwords that the broker has made up, with the account that each stands for.
-#[derive(Default)]
-pub struct Passes(Mutex<HashMap<String, Arc<Account>>>);
-
-/// The broker's URL, as one client can reach it.
-///
-/// A stock program sends a reply by connecting afresh to the URL in the request. With users, that
-/// URL must hold a login, and a real password is never sent. So it holds a random one, which
-/// stands for this connection's user for as long as the connection lasts.
-pub struct ReplyUrl {
-    scheme: &'static str,
-    host_and_port: String,
-    account: Arc<Account>,
-    passes: Arc<Passes>,
-    pass: OnceLock<String>,
-}
-
-impl ReplyUrl {
-    fn new(hostname: &[u8], ends: Ends, account: Arc<Account>, passes: Arc<Passes>) -> Self {
-        let is_name = |name: &&str| {
-            name.len() < 256
-                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
-        };
-        let host = str::from_utf8(hostname).ok().filter(is_name).filter(|name| !name.is_empty());
-        let host_and_port =
-            host.map_or(ends.local.to_string(), |host| format!("{host}:{}", ends.local.port()));
-        let scheme = if ends.is_secure { "amqps" } else { "amqp" };
-        Self { scheme, host_and_port, account, passes, pass: OnceLock::new() }
-    }
-
-    pub fn of(&self, address: &[u8]) -> Vec<u8> {
-        let login = if self.account.name.is_empty() {
-            String::new()
-        } else {
-            format!("{PASS_USER}:{}@", self.pass())
-        };
-        [format!("{}://{login}{}/", self.scheme, self.host_and_port).as_bytes(), address].concat()
-    }
-
-    fn pass(&self) -> &str {
-        self.pass.get_or_init(|| {
-            let pass = random_token();
-            self.passes.0.lock().insert(pass.clone(), self.account.clone());
-            pass
-        })
-    }
-}
-
-impl Drop for ReplyUrl {
-    fn drop(&mut self) {
-        self.pass.get().map(|pass| self.passes.0.lock().remove(pass));
-    }
-}
-
-pub fn random_token() -> String {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).expect("the system has random numbers");
-    format!("{:032x}", u128::from_ne_bytes(bytes))
 }
 
 /// Takes the client from its first byte to its `open`. After an error, `out` holds its last words.
@@ -147,6 +97,11 @@ async fn greet(
                 }
             }
             (Ok(Step::Open(open)), Some(account)) => {
+                let client_id =
+                    match listener.claims[&account.vpn].client_id(open.container, open.is_sole) {
+                        Ok(client_id) => client_id,
+                        Err(fault) => break fault,
+                    };
                 let broker = &listener.context.broker;
                 let max_message_size = broker.limits().max_payload as usize + ENVELOPE_BYTES;
                 let hello = Hello {
@@ -158,6 +113,7 @@ async fn greet(
                 };
                 let logged_in = LoggedIn {
                     client: broker.connect(Arc::clone(account), hello),
+                    client_id,
                     engine: Engine::new(
                         std::mem::take(out),
                         &broker.resources.node_name,
@@ -197,10 +153,8 @@ async fn check(
     if !ends.has_seat {
         return Err(Fault::new(Condition::ResourceLimit, "the limit max_connections is reached"));
     }
-    if user == PASS_USER
-        && let Some(account) = listener.passes.0.lock().get(password)
-    {
-        return Ok(account.clone());
+    if let Some(account) = listener.passes.account_for(user, password) {
+        return Ok(account);
     }
     let account = listener.context.broker.login(user, password, &ends.remote.to_string()).await;
     account.map_err(|refused| Fault::new(Condition::Unauthorized, refused.to_string()))

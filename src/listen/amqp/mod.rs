@@ -1,43 +1,44 @@
-//! The AMQP 1.0 listener, for ordinary clients and for OpenMAMA's stock qpid bridge.
+//! The AMQP 1.0 listener, for ordinary clients, JMS programs and OpenMAMA's stock qpid bridge.
 //!
-//! `protocol` turns bytes into events. A `connection` passes messages to `inbound`, and fills its
-//! receiving `links` from their sessions. `ordinary` and `mama` translate for the two kinds of client.
+//! `protocol` turns bytes into events. A `connection` passes them to `inbound`, which publishes
+//! messages and has `nodes` attach links, and it fills its receiving `links` from their sessions.
+//! `ordinary`, `jms` and `mama` translate for the three kinds of client.
 
+mod asker;
+mod claims;
 mod connection;
+mod consumer;
+mod coordinator;
+mod destination;
+mod faults;
 mod inbound;
+mod jms;
 mod links;
 mod login;
 mod mama;
+mod nodes;
 mod ordinary;
 mod outlet;
 mod protocol;
+mod reply_url;
+mod source;
+mod stream;
+mod transactions;
+mod translator;
+mod unsettled;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
 
-use self::login::Passes;
-use self::mama::Exchange;
-use self::protocol::{Condition, Fault};
+use self::login::Listener;
 use super::socket::{Accepted, Context};
-use crate::broker::Refusal;
 use crate::clock;
 
-/// What the listener's connections share.
-struct Listener {
-    context: Context,
-    /// By VPN.
-    exchanges: BTreeMap<String, Arc<Exchange>>,
-    passes: Arc<Passes>,
-}
-
 pub async fn serve(socket: TcpListener, context: Context) {
-    let exchanges = context.broker.vpns().map(|vpn| (vpn.name.clone(), Exchange::new(vpn.clone())));
-    let listener =
-        Arc::new(Listener { exchanges: exchanges.collect(), context, passes: Arc::default() });
-    listener.context.spawn_vital("the AMQP tick", keep_up(listener.clone()));
+    let listener = Arc::new(Listener::new(context));
+    listener.context.spawn(keep_up(listener.clone()));
     loop {
         let accepted = listener.context.accept(&socket).await;
         listener.context.spawn(serve_socket(accepted, listener.clone()));
@@ -56,7 +57,7 @@ async fn serve_socket(Accepted { mut stream, address, seat }: Accepted, listener
     let (Ok(local), acceptor) = (stream.local_addr(), listener.context.tls.acceptor()) else {
         return;
     };
-    let ends = login::Ends {
+    let ends = stream::Ends {
         remote: address,
         local,
         is_secure: acceptor.is_some(),
@@ -77,17 +78,6 @@ async fn serve_socket(Accepted { mut stream, address, seat }: Accepted, listener
     .await;
 }
 
-impl From<Refusal> for Fault {
-    fn from(refusal: Refusal) -> Self {
-        let condition = match refusal.code() {
-            "not-permitted" => Condition::Unauthorized,
-            "limit" => Condition::ResourceLimit,
-            _ => Condition::InvalidField,
-        };
-        Self::new(condition, refusal.to_string())
-    }
-}
-
 /// Reads `bytes` as a whole conversation, as one message, and as a payload for a stock client.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(bytes: &[u8]) {
@@ -96,5 +86,6 @@ pub fn fuzz(bytes: &[u8]) {
         _ = ordinary::headers_of(&message, &mut Vec::new());
         _ = mama::Envelope::read(&message);
     }
+    jms::fuzz(bytes);
     mama::fuzz(bytes);
 }

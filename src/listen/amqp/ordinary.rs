@@ -4,21 +4,19 @@
 
 use std::borrow::Cow;
 
-use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-
 use super::protocol::{Condition, Fault, Message as Sections, put_properties};
-use crate::broker::{Message, headers};
+use crate::broker::{Message, headers, original};
 use crate::market::binary::amqp::{Item, Put, code, put_descriptor, section};
 
-const MESSAGE_ID: &str = "Message-Id";
-const CORRELATION_ID: &str = "Correlation-Id";
-const CONTENT_TYPE: &str = "Content-Type";
-const DELIVERY_MODE: &str = "Delivery-Mode";
+pub const MESSAGE_ID: &str = "Message-Id";
+pub const CORRELATION_ID: &str = "Correlation-Id";
+pub const CONTENT_TYPE: &str = "Content-Type";
+pub const CONTENT_ENCODING: &str = "Content-Encoding";
+pub const DELIVERY_MODE: &str = "Delivery-Mode";
 pub const REPLY_TO: &str = "Reply-To";
 
 /// A scalar as the text of a header.
-fn text_of(item: Item<'_>) -> Option<Cow<'_, [u8]>> {
+pub fn text_of(item: Item<'_>) -> Option<Cow<'_, [u8]>> {
     let text = match item.code {
         code::BINARY8 | code::BINARY32 | code::UUID => {
             item.body.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -34,23 +32,40 @@ fn text_of(item: Item<'_>) -> Option<Cow<'_, [u8]>> {
     Some(text.into_bytes().into())
 }
 
-/// Writes the header block of a client's message.
-pub fn headers_of(message: &Sections, block: &mut Vec<u8>) -> Result<(), Fault> {
+/// The properties of a client's message that become headers, under their names as such.
+pub fn header_values<'a>(
+    message: &Sections<'a>,
+) -> impl Iterator<Item = (&'a [u8], Item<'a>)> + use<'a> {
     let standard = [
         (MESSAGE_ID, message.message_id),
         (CORRELATION_ID, message.correlation_id),
         (CONTENT_TYPE, message.content_type),
+        (CONTENT_ENCODING, message.content_encoding),
     ];
     let standard = standard.map(|(name, value)| (name.as_bytes(), value));
-    for (name, value) in
-        standard.into_iter().chain(message.properties()).filter(|(_, value)| !value.is_null())
-    {
-        let name = str::from_utf8(name).ok().filter(|name| !name.contains([':', '\r', '\n']));
-        let value = text_of(value).filter(|text| memchr::memchr2(b'\r', b'\n', text).is_none());
-        let expected =
-            "a property must be one line of text, a number or a boolean, with no colon in its name";
+    standard.into_iter().chain(message.properties()).filter(|(_, value)| !value.is_null())
+}
+
+/// A property as a header's name and value, if a header can hold it.
+pub fn as_header<'a>(name: &'a [u8], value: Item<'a>) -> Option<(&'a str, Cow<'a, [u8]>)> {
+    let is_name = |name: &&str| {
+        !name.is_empty()
+            && name.bytes().all(|byte| byte.is_ascii_graphic() && byte != b':')
+            && !name.eq_ignore_ascii_case(original::HEADER)
+    };
+    let is_line = |text: &Cow<[u8]>| {
+        memchr::memchr2(b'\r', b'\n', text).is_none() && str::from_utf8(text).is_ok()
+    };
+    str::from_utf8(name).ok().filter(is_name).zip(text_of(value).filter(is_line))
+}
+
+/// Writes the header block of a client's message.
+pub fn headers_of(message: &Sections, block: &mut Vec<u8>) -> Result<(), Fault> {
+    for (name, value) in header_values(message) {
+        let expected = "a property must be one line of text, a number or a boolean, \
+            with no colon or space in its name";
         let (name, value) =
-            name.zip(value).ok_or_else(|| Fault::new(Condition::InvalidField, expected))?;
+            as_header(name, value).ok_or_else(|| Fault::new(Condition::InvalidField, expected))?;
         headers::append(block, name, &value);
     }
     if message.durable {
@@ -63,20 +78,32 @@ pub fn is_persistent(block: &[u8]) -> bool {
     headers::Instructions::read(block, true).is_ok_and(|asked| asked.persistent)
 }
 
-/// Writes a delivery for a client. `extra` is a header that the listener adds.
-pub fn write(message: Message<'_>, extra: Option<(&str, &str)>, out: &mut Vec<u8>) {
-    let lines = || headers::lines(message.headers).chain(extra);
+/// Writes the header section of a delivery, unless it would hold only defaults.
+pub fn put_header(block: &[u8], delivery_count: u32, out: &mut Vec<u8>) {
+    let durable = is_persistent(block);
+    if durable || delivery_count > 0 {
+        let fields =
+            [Put::Bool(durable), Put::Null, Put::Null, Put::Null, Put::Uint(delivery_count)];
+        Put::Composite(section::HEADER, &fields).write(out);
+    }
+}
+
+/// Writes a delivery. `delivery_count` is the number of earlier ones that failed.
+pub fn write(message: Message<'_>, delivery_count: u32, out: &mut Vec<u8>) {
+    let deliveries = (delivery_count > 0).then(|| (u64::from(delivery_count) + 1).to_string());
+    let repeat = deliveries
+        .as_deref()
+        .map(|count| [("Tickwell-Redelivered", "true"), ("Tickwell-Deliveries", count)]);
+    let lines = || headers::lines(message.headers).chain(repeat.into_iter().flatten());
     let header = |wanted: &str| {
         lines().find(|(name, _)| name.eq_ignore_ascii_case(wanted)).map(|(_, value)| value)
     };
     let text = |name| header(name).map_or(Put::Null, |value| Put::String(value.as_bytes()));
-    if is_persistent(message.headers) {
-        Put::Composite(section::HEADER, &[Put::Bool(true)]).write(out);
-    }
+    put_header(message.headers, delivery_count, out);
     let reply_to =
         if message.reply.is_empty() { text(REPLY_TO) } else { Put::String(message.reply) };
-    let content_type =
-        header(CONTENT_TYPE).filter(|value| value.is_ascii()).map_or(Put::Null, Put::Symbol);
+    let symbol =
+        |name| header(name).filter(|value| value.is_ascii()).map_or(Put::Null, Put::Symbol);
     // Clients decode strings strictly, and a subject need not be UTF-8.
     let subject = String::from_utf8_lossy(message.subject);
     let subject = Put::String(subject.as_bytes());
@@ -87,11 +114,20 @@ pub fn write(message: Message<'_>, extra: Option<(&str, &str)>, out: &mut Vec<u8
         subject,
         reply_to,
         text(CORRELATION_ID),
-        content_type,
+        symbol(CONTENT_TYPE),
+        symbol(CONTENT_ENCODING),
     ];
     Put::Composite(section::PROPERTIES, &standard).write(out);
 
-    let placed = [MESSAGE_ID, CORRELATION_ID, CONTENT_TYPE, DELIVERY_MODE, REPLY_TO];
+    let placed = [
+        MESSAGE_ID,
+        CORRELATION_ID,
+        CONTENT_TYPE,
+        CONTENT_ENCODING,
+        DELIVERY_MODE,
+        REPLY_TO,
+        original::HEADER,
+    ];
     let mut others: Vec<_> = lines()
         .filter(|(name, _)| !placed.iter().any(|other| name.eq_ignore_ascii_case(other)))
         .collect();
@@ -106,69 +142,4 @@ pub fn write(message: Message<'_>, extra: Option<(&str, &str)>, out: &mut Vec<u8
     }
     put_descriptor(out, section::DATA);
     Put::Binary(message.payload).write(out);
-}
-
-/// Whose the broker's own reply is. It travels as the request's reply subject, which nobody but
-/// this connection hears.
-#[derive(Debug, PartialEq)]
-pub enum Asker {
-    /// A persistent message, which is settled once it is on disk.
-    Delivery {
-        link: u64,
-        delivery: u32,
-    },
-    Client {
-        correlation_id: Vec<u8>,
-        reply_to: Vec<u8>,
-    },
-}
-
-impl Asker {
-    /// The asker of a request that the broker answers, if `subject` is one.
-    pub fn of_request(subject: &[u8], message: &Sections) -> Option<Self> {
-        let is_request = ["$GET.", "$CACHE.", "$TICKWELL."]
-            .iter()
-            .any(|prefix| subject.starts_with(prefix.as_bytes()));
-        let reply_to = message.reply_to.filter(|_| is_request)?.to_vec();
-        let id = text_of(message.correlation_id).or_else(|| text_of(message.message_id));
-        Some(Self::Client { correlation_id: id.unwrap_or_default().into(), reply_to })
-    }
-
-    pub fn to_subject(&self) -> Vec<u8> {
-        match self {
-            Self::Delivery { link, delivery } => format!("d{link}.{delivery}").into_bytes(),
-            Self::Client { correlation_id, reply_to } => {
-                [b"c", BASE64_URL_SAFE_NO_PAD.encode(correlation_id).as_bytes(), b".", reply_to]
-                    .concat()
-            }
-        }
-    }
-
-    pub fn from_subject(subject: &[u8]) -> Option<Self> {
-        let (first, rest) = str::from_utf8(subject).ok()?.split_once('.')?;
-        Some(match first.split_at_checked(1)? {
-            ("d", link) => {
-                Self::Delivery { link: link.parse().ok()?, delivery: rest.parse().ok()? }
-            }
-            (_, id) => Self::Client {
-                correlation_id: BASE64_URL_SAFE_NO_PAD.decode(id).ok()?,
-                reply_to: rest.into(),
-            },
-        })
-    }
-}
-
-/// Writes the broker's reply for the client that asked.
-pub fn write_reply(reply: Message<'_>, correlation_id: &[u8], out: &mut Vec<u8>) {
-    let id = str::from_utf8(correlation_id).ok().filter(|id| !id.is_empty());
-    write(reply, id.map(|id| (CORRELATION_ID, id)), out);
-}
-
-/// What went wrong, if the broker's confirmation of a persistent message says that anything did.
-pub fn fault_in(confirmation: &[u8]) -> Option<Fault> {
-    let confirmation: serde_json::Value = serde_json::from_slice(confirmation).unwrap_or_default();
-    let text = |name: &str| confirmation["error"][name].as_str().unwrap_or_default();
-    let fault =
-        || Fault::new(Condition::ResourceLimit, format!("{}: {}", text("code"), text("message")));
-    (confirmation["ok"] != true).then(fault)
 }

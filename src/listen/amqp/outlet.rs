@@ -3,27 +3,37 @@
 use std::collections::VecDeque;
 
 use super::protocol::{Engine, LinkId, Settlement};
+use crate::broker::{Charge, Tag};
 
 /// Bytes that a connection gathers for one write.
 pub const ENOUGH: usize = 64 * 1024;
 /// With this much waiting for credit, a link's further requests are turned away.
 const MAX_BACKLOG_BYTES: usize = 16 << 20;
 
+/// The name of one of a link's sessions. Its start leads back to the link.
+pub fn tag(link: LinkId, number: u8) -> Tag {
+    [&link.serial.to_le_bytes()[..], &[number]].concat().into()
+}
+
 /// Messages that the listener itself has made, and that the client has no credit for yet.
 /// Deliveries wait in their sessions instead: none is pulled while there is a backlog.
-#[derive(Default)]
 pub struct Backlog {
     messages: VecDeque<(Settlement, Vec<u8>)>,
     bytes: usize,
+    charge: Charge,
 }
 
 impl Backlog {
+    pub fn new(charge: Charge) -> Self {
+        Self { messages: VecDeque::new(), bytes: 0, charge }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.messages.is_empty()
     }
 
     pub fn is_full(&self) -> bool {
-        self.bytes >= MAX_BACKLOG_BYTES
+        self.bytes >= MAX_BACKLOG_BYTES || !self.charge.has_room()
     }
 }
 
@@ -36,7 +46,9 @@ pub struct Outlet<'a> {
 
 impl Outlet<'_> {
     fn can_send(&mut self) -> bool {
-        self.engine.out.len() < ENOUGH && self.engine.credit(self.link) > 0
+        self.engine.out.len() < ENOUGH
+            && !self.engine.is_congested()
+            && self.engine.credit(self.link) > 0
     }
 
     /// Whether one more message would go out at once.
@@ -51,6 +63,7 @@ impl Outlet<'_> {
             self.engine.send(self.link, settlement, self.scratch);
         } else {
             self.backlog.bytes += self.scratch.len();
+            self.backlog.charge.set(self.backlog.bytes);
             self.backlog.messages.push_back((settlement, self.scratch.clone()));
         }
         self.scratch.clear();
@@ -62,6 +75,7 @@ impl Outlet<'_> {
             && let Some((settlement, message)) = self.backlog.messages.pop_front()
         {
             self.backlog.bytes -= message.len();
+            self.backlog.charge.set(self.backlog.bytes);
             self.engine.send(self.link, settlement, &message);
         }
     }

@@ -18,7 +18,7 @@ use super::page::{Page, Paging, checked_limit};
 use crate::broker::admin::Admin;
 use crate::broker::report::{
     DurableReport, EventReport, Health, ImageReport, ImageSearch, InstanceReport, PoolsReport,
-    SessionReport, Stats,
+    Retried, SessionReport, Stats,
 };
 use crate::broker::{Account, Refusal};
 use crate::market::Encoding;
@@ -38,6 +38,7 @@ pub fn routes() -> Router<Arc<Site>> {
         .route("/recaps/{*subject}", post(recap))
         .route("/durables", get(durables))
         .route("/durables/{*name}", delete(delete_durable))
+        .route("/dead-letters/retry", post(retry_dead_letters))
         .route("/instances", get(instances))
         .route("/events", get(events))
         .route("/pools", get(pools));
@@ -49,7 +50,7 @@ pub fn routes() -> Router<Arc<Site>> {
     info(title = "Tickwell", description = "Each answer covers the caller's VPN and rights."),
     paths(
         health, stats, user, sessions, close_session, images, image, delete_images, recap, durables,
-        delete_durable, instances, events, pools
+        delete_durable, retry_dead_letters, instances, events, pools
     ),
     components(schemas(ApiError)),
     security((), ("basic" = []), ("bearer" = []))
@@ -274,14 +275,14 @@ async fn recap(caller: Caller, Path(subject): Path<String>) -> Answer<RecapAsked
     caller.ask(move |admin| admin.recap(&subject)).await.map(|heard| Json(RecapAsked { heard }))
 }
 
-/// The durable subscriptions. A user who is no admin sees only its own.
+/// The durable subscriptions and the queues. A user who is no admin sees only those that it may use.
 #[utoipa::path(get, path = "/api/v1/durables", params(Paging),
     responses((status = 200, body = Page<DurableReport>)))]
 async fn durables(caller: Caller, Query(paging): Query<Paging>) -> Answer<Page<DurableReport>> {
     paging.cut(caller.ask(|admin| Ok(admin.durables())).await?).map(Json)
 }
 
-/// Removes a durable subscription with its backlog. For admins.
+/// Removes a durable subscription or a queue with its backlog. For admins.
 #[utoipa::path(delete, path = "/api/v1/durables/{name}", params(("name" = String, Path)),
     responses((status = 204, description = "Removed")))]
 async fn delete_durable(caller: Caller, Path(name): Path<String>) -> Result<StatusCode, ApiError> {
@@ -289,6 +290,21 @@ async fn delete_durable(caller: Caller, Path(name): Path<String>) -> Result<Stat
     let removal =
         move |admin: Admin| admin.require_admin().and_then(|()| admin.delete_durable(&name));
     caller.ask(removal).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct RetryQuery {
+    /// Only those of this durable or queue.
+    from: Option<String>,
+}
+
+/// Moves dead letters back to the durables and queues that they left. For admins.
+#[utoipa::path(post, path = "/api/v1/dead-letters/retry", params(RetryQuery),
+    responses((status = 200, body = Retried)))]
+async fn retry_dead_letters(caller: Caller, Query(query): Query<RetryQuery>) -> Answer<Retried> {
+    caller.ask(move |admin| admin.retry_dead_letters(query.from.as_deref())).await.map(Json)
 }
 
 /// The cache instances of this node and of its peers on the bus.

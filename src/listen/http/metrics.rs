@@ -12,9 +12,9 @@ use prometheus_client::registry::Registry;
 
 use super::api::Caller;
 use super::error::ApiError;
-use crate::broker::Counter;
 use crate::broker::admin::JOURNAL_COUNTERS;
 use crate::broker::report::{BusState, CacheReport, DurableReport, Health, Stats};
+use crate::broker::{Counter, DEAD_QUEUE};
 
 type Label = [(&'static str, String); 1];
 
@@ -108,12 +108,24 @@ fn add_caches(registry: &mut Registry, caches: &[CacheReport]) {
     add("cache_memory_limit_bytes", "The setting max_memory", |cache| cache.max_memory);
 }
 
-fn add_durables(registry: &mut Registry, durables: &[DurableReport]) {
-    let backlog = durables.iter().map(|durable| durable.backlog).sum();
-    let oldest = durables.iter().filter_map(|durable| durable.oldest_age_ms).max().unwrap_or(0);
-    gauge(registry, "durables", "Durable subscriptions", durables.len() as u64);
-    gauge(registry, "durable_backlog_messages", "Messages kept, summed over the durables", backlog);
-    gauge(registry, "durable_oldest_age_seconds", "Age of the oldest of them", oldest / 1000);
+fn add_durables(registry: &mut Registry, all: &[DurableReport]) {
+    let (dead, living): (Vec<_>, Vec<_>) = all.iter().partition(|each| each.name == DEAD_QUEUE);
+    let (queues, durables): (Vec<_>, Vec<_>) = living.into_iter().partition(|each| each.queue);
+    let backlog = |some: &[&DurableReport]| some.iter().map(|each| each.backlog).sum();
+    let oldest = |some: &[&DurableReport]| {
+        some.iter().filter_map(|each| each.oldest_age_ms).max().unwrap_or(0) / 1000
+    };
+    for (name, help, value) in [
+        ("durables", "Durable subscriptions", durables.len() as u64),
+        ("durable_backlog_messages", "Messages kept, summed over the durables", backlog(&durables)),
+        ("durable_oldest_age_seconds", "Age of the oldest of them", oldest(&durables)),
+        ("queues", "Queues, apart from dead", queues.len() as u64),
+        ("queue_backlog_messages", "Messages in those queues", backlog(&queues)),
+        ("queue_oldest_age_seconds", "Age of the oldest of them", oldest(&queues)),
+        ("dead_letter_messages", "Messages in the queue dead", backlog(&dead)),
+    ] {
+        gauge(registry, name, help, value);
+    }
 }
 
 fn add_counters(registry: &mut Registry, stats: &Stats) {

@@ -7,8 +7,8 @@ use std::task::Poll;
 
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::buffer;
 use crate::broker::{Charge, Memory};
+use crate::listen::buffer;
 
 pub struct Input<R> {
     source: R,

@@ -1,6 +1,5 @@
 //! The NATS listener: the core client protocol, over TCP, TLS or the console's WebSocket.
 
-mod buffer;
 pub mod connect;
 mod info;
 mod input;

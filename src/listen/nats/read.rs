@@ -25,7 +25,7 @@ const PING_WHILE_HELD: Duration = Duration::from_secs(20);
 
 /// Bytes published, or their worth in other work, after which writers get a turn: this
 /// connection's own, and others while the messages are still in the processor's cache.
-const WORK_PER_TURN: usize = super::buffer::SIZE / 2;
+const WORK_PER_TURN: usize = crate::listen::buffer::SIZE / 2;
 
 pub struct Reader<'a> {
     pub client: Client,

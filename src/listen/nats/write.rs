@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 
-use super::buffer;
 use crate::broker::options::{EVENT_SUBJECT, Event};
 use crate::broker::{
     ACK_PREFIX, Ack, Broker, Charge, Connection, Delivery, Message, Outbox, headers,
 };
+use crate::listen::buffer;
 use crate::listen::output::Output;
 use crate::{clock, short};
 
@@ -223,13 +223,15 @@ fn put_any(sid: &[u8], message: Message<'_>, takes_headers: bool, out: &mut Vec<
 #[inline(never)]
 fn put_acknowledged(delivery: &Delivery<'_>, takes_headers: bool, out: &mut Vec<u8>) {
     let (mut message, mut block) = (delivery.message, Vec::new());
-    if !message.reply.is_empty() || delivery.redelivered {
+    if !message.reply.is_empty() || delivery.repeats > 0 {
         block.extend_from_slice(message.headers);
         if !message.reply.is_empty() {
             headers::append(&mut block, "Reply-To", message.reply);
         }
-        if delivery.redelivered {
+        if delivery.repeats > 0 {
+            let deliveries = (u64::from(delivery.repeats) + 1).to_string();
             headers::append(&mut block, "Tickwell-Redelivered", b"true");
+            headers::append(&mut block, "Tickwell-Deliveries", deliveries.as_bytes());
         }
         message.headers = &block;
     }

@@ -54,11 +54,13 @@ pub mod code {
 /// The descriptors of a message's sections.
 pub mod section {
     pub const HEADER: u8 = 0x70;
+    pub const MESSAGE_ANNOTATIONS: u8 = 0x72;
     pub const PROPERTIES: u8 = 0x73;
     pub const APPLICATION_PROPERTIES: u8 = 0x74;
     pub const DATA: u8 = 0x75;
     pub const SEQUENCE: u8 = 0x76;
     pub const VALUE: u8 = 0x77;
+    pub const FOOTER: u8 = 0x78;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -218,6 +220,21 @@ impl<'a> Item<'a> {
         matches!(self.code, code::LIST_EMPTY | code::LIST8 | code::LIST32)
     }
 
+    pub fn is_map(self) -> bool {
+        matches!(self.code, code::MAP8 | code::MAP32)
+    }
+
+    /// The entries of a map, as far as it can be read. A key that is not text is given as empty.
+    pub fn entries(self) -> impl Iterator<Item = (&'a [u8], Self)> {
+        let mut items = self.elements().into_iter().flatten().flatten();
+        std::iter::from_fn(move || Some((items.next()?.bytes().unwrap_or_default(), items.next()?)))
+    }
+
+    /// A map's value for `key`.
+    pub fn get(self, key: &str) -> Option<Self> {
+        self.entries().find(|(other, _)| *other == key.as_bytes()).map(|(_, value)| value)
+    }
+
     /// The first `N` elements of a list. Those that it lacks are null, as the standard reads them.
     #[inline]
     pub fn fields<const N: usize>(self) -> Result<[Self; N], Malformed> {
@@ -266,7 +283,7 @@ impl<'a> Item<'a> {
 }
 
 /// A peer may send a descriptor's name in place of its number.
-const NAMED: [(&str, u8); 23] = [
+const NAMED: [(&str, u8); 30] = [
     ("amqp:open:list", 0x10),
     ("amqp:begin:list", 0x11),
     ("amqp:attach:list", 0x12),
@@ -283,7 +300,14 @@ const NAMED: [(&str, u8); 23] = [
     ("amqp:modified:list", 0x27),
     ("amqp:source:list", 0x28),
     ("amqp:target:list", 0x29),
+    ("amqp:coordinator:list", 0x30),
+    ("amqp:declare:list", 0x31),
+    ("amqp:discharge:list", 0x32),
+    ("amqp:transactional-state:list", 0x34),
     ("amqp:sasl-init:list", 0x41),
+    ("amqp:sasl-response:list", 0x43),
+    ("amqp:message-annotations:map", section::MESSAGE_ANNOTATIONS),
+    ("amqp:footer:map", section::FOOTER),
     ("amqp:header:list", section::HEADER),
     ("amqp:properties:list", section::PROPERTIES),
     ("amqp:application-properties:map", section::APPLICATION_PROPERTIES),
@@ -339,6 +363,11 @@ pub enum Put<'a> {
     String(&'a [u8]),
     Symbol(&'a str),
     Symbols(&'a [&'a str]),
+    /// A value as it was read.
+    Item(Item<'a>),
+    List(&'a [Put<'a>]),
+    /// Keys and values in turn.
+    Map(&'a [Put<'a>]),
     /// A described list.
     Composite(u8, &'a [Put<'a>]),
 }
@@ -362,6 +391,9 @@ impl Put<'_> {
             Self::String(bytes) => put_sized(out, code::STRING8, &[bytes]),
             Self::Symbol(text) => put_sized(out, code::SYMBOL8, &[text.as_bytes()]),
             Self::Symbols(symbols) => put_symbols(out, symbols),
+            Self::Item(item) => item.write(out),
+            Self::List(items) => put_compound(out, code::LIST32, items),
+            Self::Map(items) => put_compound(out, code::MAP32, items),
             Self::Composite(descriptor, fields) => put_composite(out, descriptor, fields),
         }
     }
@@ -413,7 +445,11 @@ fn put_symbols(out: &mut Vec<u8>, symbols: &[&str]) {
 
 fn put_composite(out: &mut Vec<u8>, descriptor: u8, fields: &[Put]) {
     put_descriptor(out, descriptor);
-    out.push(code::LIST32);
+    put_compound(out, code::LIST32, fields);
+}
+
+fn put_compound(out: &mut Vec<u8>, code: u8, fields: &[Put]) {
+    out.push(code);
     put_counted(out, |out| {
         fields.iter().for_each(|field| field.write(out));
         fields.len()

@@ -1,21 +1,18 @@
-//! The segment files: what each holds, appending to the newest, and reading one durable's share.
+//! The segment files: what each holds, appending to the newest, and scanning.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
 use foldhash::HashMap;
 
-use super::feed::{Place, Stored};
 use super::folder::{File, Folder};
 use super::record::{self, Item, Record, Scanner};
-use super::{Damage, DurableId, Position};
+use super::types::{Damage, DurableId, Position};
+use crate::clock::Millis;
 use crate::store::disk::{DiskBudget, Use};
 
-/// How much of a segment one read may pass over before appends get their turn again.
-const SCAN_LIMIT: u64 = 1 << 20;
 const MAX_DAMAGE_REPORTS_PER_FILE: usize = 16;
 
 /// A segment is named after the first position that it could hold.
@@ -25,6 +22,12 @@ pub fn file_name(key: Position) -> String {
 
 pub fn key_of(name: &str) -> Option<Position> {
     name.strip_suffix(".journal")?.parse().ok().filter(|&key| file_name(key) == name)
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Place {
+    pub segment: Position,
+    pub offset: u64,
 }
 
 /// One durable's messages in one segment. Memory goes by these, not by messages.
@@ -42,11 +45,31 @@ pub struct Segment {
     pub shares: HashMap<DurableId, Share>,
     pub damaged_at: Vec<u64>,
     /// Since when it has been mostly acknowledged, and not appended to.
-    pub sparse_since: Option<Instant>,
+    pub sparse_since: Option<Millis>,
+    pub records: u64,
+    /// When it is next worth searching for expired messages.
+    pub expires_ms: Option<Millis>,
+    /// How many of its records have an id, and the time of the newest of those.
+    pub ids: u64,
+    pub last_id_ms: Millis,
+    /// Its last record of a transaction's acknowledgements, which the catalog must get first.
+    pub last_settling: Position,
 }
 
 impl Segment {
     pub fn note(&mut self, record: &Record) {
+        let head = &record.head;
+        self.records += 1;
+        if let Some(expiry) = head.expires_ms {
+            self.expires_ms = Some(self.expires_ms.map_or(expiry, |earlier| earlier.min(expiry)));
+        }
+        if head.id.is_some() {
+            self.ids += 1;
+            self.last_id_ms = self.last_id_ms.max(head.time_ms);
+        }
+        if head.settles {
+            self.last_settling = head.position;
+        }
         for (durable, number) in record.addresses() {
             let empty = Share { numbers: number..number, count: 0, bytes: 0 };
             let share = self.shares.entry(durable).or_insert(empty);
@@ -65,12 +88,11 @@ struct Tail {
     written: Option<u64>,
 }
 
-/// The result of [`Log::read`].
-pub struct Reading {
-    pub messages: Vec<Stored>,
-    pub resume: Place,
-    /// A number below this that has not been found by now never will be.
-    pub complete_below: u64,
+/// A segment that is open for reading.
+pub struct Opened {
+    key: Position,
+    file: Box<dyn File>,
+    size: u64,
 }
 
 pub struct Log {
@@ -182,63 +204,58 @@ impl Log {
         Ok(())
     }
 
-    /// Passes a segment's records from `from` on to `visit` until it returns false, and says where
-    /// it stopped. Damage is noted and passed over; a file that is short or gone is damage too.
-    pub fn scan(&mut self, from: Place, mut visit: impl FnMut(&Record) -> bool) -> io::Result<u64> {
-        let (key, size) = (from.segment, self.segments[&from.segment].size);
+    /// Opens a segment to read it. One that is gone is noted as damage.
+    pub fn open(&mut self, key: Position) -> io::Result<Option<Opened>> {
         let file = match self.folder.open(&file_name(key)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 self.note_damage(key, 0);
-                return Ok(size);
+                return Ok(None);
             }
             other => other?,
         };
-        let present = file.size()?.min(size);
-        let mut scanner = Scanner::new(&*file, self.salt, from.offset, present);
-        while let Some(item) = scanner.next()? {
-            match item {
-                Item::Record(record) if !visit(&record) => return Ok(scanner.offset()),
-                Item::Record(_) => {}
-                Item::Bad(offset) => self.note_damage(key, offset),
-            }
-        }
-        if present < size {
-            self.note_damage(key, present);
-        }
-        Ok(size)
+        Ok(Some(Opened { key, size: file.size()?, file }))
     }
 
-    /// Reads about `room` bytes of a durable's messages from number `wanted` on. None of them lies
-    /// before `from`.
-    pub fn read(
+    /// Passes a segment's records from `from` on to `visit`, each with the offset of its end, until
+    /// that returns false. Says where it stopped.
+    pub fn scan(
         &mut self,
-        durable: DurableId,
-        wanted: u64,
         from: Place,
-        room: usize,
-    ) -> io::Result<Reading> {
-        let mut reading = Reading { messages: Vec::new(), resume: from, complete_below: u64::MAX };
-        let found = self.segments.range(from.segment..).find_map(|(&key, segment)| {
-            let end = segment.shares.get(&durable)?.numbers.end;
-            (end > wanted).then_some((key, segment.size, end))
-        });
-        let Some((segment, size, end)) = found else { return Ok(reading) };
-        let from = if segment == from.segment { from } else { Place { segment, offset: 0 } };
-        let (mut scanned, mut held, mut is_last) = (0, 0, false);
-        let offset = self.scan(from, |record| {
-            let address = record.addresses().find(|address| address.0 == durable);
-            if let Some((_, number)) = address.filter(|address| address.1 >= wanted) {
-                let message = Stored::new(number, record);
-                held += message.cost();
-                is_last = number >= end - 1;
-                reading.messages.push(message);
+        visit: impl FnMut(&Record, u64) -> bool,
+    ) -> io::Result<u64> {
+        let size = self.segments[&from.segment].size;
+        match self.open(from.segment)? {
+            Some(opened) => self.scan_part(&opened, from.offset..size, visit),
+            None => Ok(size),
+        }
+    }
+
+    /// As [`Self::scan`]. Damage is noted and passed over, and a short file is damage too.
+    pub fn scan_part(
+        &mut self,
+        opened: &Opened,
+        part: Range<u64>,
+        mut visit: impl FnMut(&Record, u64) -> bool,
+    ) -> io::Result<u64> {
+        let present = opened.size.min(part.end);
+        let mut scanner = Scanner::new(&*opened.file, self.salt, part.start, present);
+        loop {
+            let start = scanner.offset();
+            match scanner.next()? {
+                Some(Item::Record(record)) => {
+                    let end = start.max(record::HEADER_SIZE as u64) + record.size() as u64;
+                    if !visit(&record, end) {
+                        return Ok(end);
+                    }
+                }
+                Some(Item::Bad(offset)) => self.note_damage(opened.key, offset),
+                None => break,
             }
-            scanned += record.size() as u64;
-            !is_last && held < room && scanned < SCAN_LIMIT
-        })?;
-        reading.resume = Place { segment, offset };
-        reading.complete_below = if offset >= size { end } else { 0 };
-        Ok(reading)
+        }
+        if present < part.end {
+            self.note_damage(opened.key, present);
+        }
+        Ok(part.end)
     }
 }
 

@@ -1,157 +1,200 @@
-//! A subscriber's handle on a durable.
+//! A member's handle on a durable.
 
+use std::mem::take;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use super::agenda::Agenda;
+use super::durable::{Durable, Return};
+use super::intake::Append;
+use super::member::{AttachError, Ended, MemberId, Membership, Next, Outcome, Receipt, Subscriber};
+use super::record::Address;
+use super::state::Shared;
+use super::types::{DurableId, Lifetime, Position};
+use crate::clock::Millis;
 
-use super::feed::{Ahead, Feed, InFlight, Wake};
-use super::state::{Durable, SEND_ALLOWANCE, Shared, State};
-use super::{DurableId, Position};
-
-const MAX_RUNS_PASSED_OVER: usize = 65_536;
-
-#[derive(Debug, PartialEq)]
-pub enum Next {
-    Message {
-        position: Position,
-        body: Bytes,
-        /// It may have been sent before.
-        redelivered: bool,
-        /// The next call with the same `up_to` gives a message too.
-        more: bool,
-    },
-    /// This many messages are missing here, through damage.
-    Lost(u64),
-    /// Something at or below `up_to` is not yet synced or read in. `wake` will be called.
-    Waiting,
-    /// Nothing at or below `up_to` is left. `wake` is called when more is synced.
-    CaughtUp,
-}
-
-/// Dropping it detaches. Once its durable is taken over or deleted, it is always caught up and its
-/// acknowledgements count for nothing.
+/// Dropping it leaves the durable. Once it has [ended](Subscriber::end), it is always caught up and
+/// what it settles counts for nothing.
 pub struct Reader {
     shared: Arc<Shared>,
-    id: DurableId,
-    serial: u64,
+    durable: DurableId,
+    member: MemberId,
 }
 
 impl Reader {
-    pub(super) fn attach(shared: Arc<Shared>, id: DurableId, wake: Wake) -> Self {
-        let mut guard = shared.state.lock();
-        let state = &mut *guard;
-        let replaced = state.detach(id);
-        state.feeds_made += 1;
-        let serial = state.feeds_made;
-        if let Some(durable) = state.durables.get_mut(&id) {
-            durable.feed = Some(Feed::new(serial, wake, &durable.entry.acks));
-            state.feeds_attached += 1;
-            state.must_save = true;
-            state.request_read(id);
+    pub(super) fn attach(
+        shared: Arc<Shared>,
+        id: DurableId,
+        terms: Membership,
+        subscriber: Arc<dyn Subscriber>,
+    ) -> Result<Self, AttachError> {
+        let (member, replaced) = shared.change(|state| {
+            let durable = state.durables.get_mut(&id).ok_or(AttachError::Gone)?;
+            let rival = durable.rival_of(terms.role)?;
+            let replaced = rival.and_then(|rival| durable.leave(rival, &mut state.agenda));
+            state.last_member += 1;
+            durable.join(state.last_member, subscriber, terms, &mut state.agenda);
+            Ok((state.last_member, replaced))
+        })?;
+        if let Some(replaced) = replaced {
+            replaced.end(Ended::Replaced);
         }
-        drop(guard);
-        drop(replaced);
-        shared.work.notify_one();
-        Self { shared, id, serial }
+        Ok(Self { shared, durable: id, member })
     }
 
-    fn durable<'a>(&self, state: &'a mut State) -> Option<&'a mut Durable> {
-        let durable = state.durables.get_mut(&self.id).filter(|_| !state.is_closed)?;
-        (durable.feed.as_ref()?.serial == self.serial).then_some(durable)
+    fn with<R>(&self, act: impl FnOnce(&mut Durable, &mut Agenda) -> R) -> Option<R> {
+        self.shared.change(|state| {
+            let durable = state.durables.get_mut(&self.durable).filter(|_| !state.is_closed)?;
+            durable.feed.members.contains_key(&self.member).then(|| act(durable, &mut state.agenda))
+        })
     }
 
-    /// Whether the durable's creation is synced. If not, `wake` is called when it is.
+    pub fn durable(&self) -> DurableId {
+        self.durable
+    }
+
+    /// Stores a message for this durable alone, unless `most` are waiting there or it does not fit:
+    /// a member is then told of the loss. Returns whether the journal is behind.
+    pub fn add(&self, append: Append<'_>, most: u64, now: Millis) -> bool {
+        self.shared.change(|state| {
+            let has_room = |durable: &Durable| durable.progress.has_fewer_than(most);
+            let is_stored = state.durables.get(&self.durable).is_some_and(has_room)
+                && state.add(Append { durables: &[self.durable], ..append }, now);
+            if !is_stored && let Some(durable) = state.durables.get_mut(&self.durable) {
+                durable.note_loss(&mut state.agenda);
+            }
+            state.intake.appended().is_behind()
+        })
+    }
+
+    /// Stores a dead letter for a message that reached the member past the journal, if there is room.
+    pub fn add_dead_letter(&self, body: &[u8], now: Millis) {
+        self.shared.change(|state| state.add_dead_letter(body, now));
+    }
+
+    /// Whether the durable's creation is synced. If not, the subscriber is woken when it is.
     pub fn is_ready(&self) -> bool {
-        self.durable(&mut self.shared.state.lock()).is_some_and(|durable| durable.is_saved)
+        let is_ready = self.with(|durable, _| {
+            if !durable.is_saved {
+                durable.feed.wake_after_deal(self.member);
+            }
+            durable.is_saved
+        });
+        is_ready == Some(true)
     }
 
-    /// The next thing to send, if its position is at most `up_to`.
-    pub fn next(&self, up_to: Position) -> Next {
-        let state = &mut *self.shared.state.lock();
-        let Some(durable) = self.durable(state) else { return Next::CaughtUp };
-        let next = take_next(durable, up_to);
-        let needs_allowance =
-            durable.entry.sent.saturating_add(SEND_ALLOWANCE / 2) >= durable.may_send_below;
-        let renew = needs_allowance && matches!(next, Next::Message { .. });
-        match next {
-            Next::Message { redelivered, .. } => state.stats.redelivered += u64::from(redelivered),
-            Next::Lost(count) => state.stats.lost += count,
-            Next::Waiting | Next::CaughtUp => {}
-        }
-        // A loss can use up any amount of the allowance at once.
-        state.must_save |= renew || matches!(next, Next::Lost(_));
-        if state.request_read(self.id) || state.must_save {
-            self.shared.work.notify_one();
-        }
-        next
+    /// The next thing to send, if its position is at most `up_to`. After [`Next::Waiting`] or
+    /// [`Next::CaughtUp`], the subscriber is woken when there is something for it.
+    pub fn next(&self, up_to: Position, now: Millis) -> Next {
+        let next = self.with(|durable, agenda| durable.next(self.member, up_to, now, agenda));
+        next.unwrap_or(Next::CaughtUp)
     }
 
-    /// Leaves a message that this reader gave out for a later reader. Each stretch of those costs
-    /// memory, so past [`MAX_RUNS_PASSED_OVER`] of them the message is dropped instead.
-    pub fn pass_over(&self, position: Position) {
-        if let Some(Durable { entry, feed: Some(feed), .. }) =
-            self.durable(&mut self.shared.state.lock())
-            && entry.acks.runs() < MAX_RUNS_PASSED_OVER
-        {
-            feed.in_flight.remove(&position);
-        }
-        self.acknowledge(position);
+    /// The position of the newest message in the journal, synced or not.
+    pub fn mark(&self) -> Position {
+        self.shared.state.lock().intake.last_appended
     }
 
-    /// Acknowledges one message that this reader gave out. Any other position is ignored.
-    pub fn acknowledge(&self, position: Position) {
-        let state = &mut *self.shared.state.lock();
-        let Some(Durable { entry, feed: Some(feed), oldest_ms, .. }) = self.durable(state) else {
-            return;
-        };
-        let Some(sent) = feed.in_flight.remove(&position) else { return };
-        entry.acks.insert(sent.numbers);
-        *oldest_ms = Some(sent.time_ms);
-        state.stats.acknowledged += 1;
-        state.has_released = true;
-        if !std::mem::replace(&mut state.is_dirty, true) {
-            self.shared.work.notify_one();
-        }
+    /// Whether a message at or below `mark` may still come. If so, the subscriber will be woken.
+    pub fn is_loading(&self, mark: Position) -> bool {
+        let is_loading = self.with(|durable, _| {
+            let lane = durable.feed.members[&self.member].lane;
+            let is_loading = durable.is_loading(lane, mark);
+            if is_loading {
+                durable.feed.wake_after_deal(self.member);
+            }
+            is_loading
+        });
+        is_loading == Some(true)
     }
-}
 
-fn take_next(durable: &mut Durable, up_to: Position) -> Next {
-    let Durable { entry, feed: Some(feed), may_send_below, .. } = durable else {
-        return Next::CaughtUp;
-    };
-    let can_go = |ahead: &Ahead| matches!(ahead, Ahead::Message(next) if next.position <= up_to && next.number < *may_send_below);
-    match feed.ahead.pop_front_if(|ahead| can_go(ahead) || matches!(ahead, Ahead::Lost { .. })) {
-        Some(Ahead::Lost { first, count }) => {
-            feed.lost_from.get_or_insert(first);
-            entry.sent = entry.sent.max(first + count);
-            Next::Lost(count)
-        }
-        Some(Ahead::Message(message)) => {
-            feed.ahead_bytes -= message.cost();
-            let numbers = feed.lost_from.take().unwrap_or(message.number)..message.number + 1;
-            let redelivered = message.number < entry.sent;
-            entry.sent = entry.sent.max(numbers.end);
-            feed.in_flight.insert(message.position, InFlight { numbers, time_ms: message.time_ms });
-            let more = feed.ahead.front().is_some_and(can_go);
-            Next::Message { position: message.position, body: message.body, redelivered, more }
-        }
-        None => {
-            let unsynced = durable.first_writing.or(durable.first_queued);
-            let is_waiting = match feed.ahead.front() {
-                Some(Ahead::Message(next)) => next.position <= up_to,
-                _ => feed.cursor < entry.stored || unsynced.is_some_and(|first| first <= up_to),
-            };
-            if is_waiting { Next::Waiting } else { Next::CaughtUp }
-        }
+    /// The deliveries whose `ack_wait` has run out since the last call. The member no longer holds
+    /// them, though [`Outcome::Done`] still counts.
+    pub fn take_overdue(&self) -> Vec<Receipt> {
+        let overdue = self.with(|durable, _| {
+            durable.feed.members.get_mut(&self.member).map(|member| take(&mut member.overdue))
+        });
+        overdue.flatten().unwrap_or_default()
+    }
+
+    pub fn settle(&self, receipt: Receipt, outcome: Outcome, now: Millis) {
+        self.with(|durable, agenda| durable.settle(self.member, receipt, outcome, now, agenda));
+    }
+
+    /// Gives back all that the member holds, as only fetched ahead.
+    pub fn release_all(&self, oldest_counts: bool) {
+        let oldest = if oldest_counts { Return::Failed } else { Return::Unseen };
+        self.with(|durable, agenda| {
+            durable.take_back_all(self.member, [oldest, Return::Unseen], agenda)
+        });
+    }
+
+    /// Gives back a message that was taken and not sent.
+    pub fn put_back(&self, receipt: Receipt) {
+        self.with(|durable, agenda| {
+            if durable.progress.current(receipt).is_some() {
+                durable.take_back(receipt.number, Return::Unseen, agenda);
+            }
+        });
+    }
+
+    /// As [`Self::put_back`], but only a later reader gets it.
+    pub fn pass_over(&self, receipt: Receipt) {
+        self.with(|durable, agenda| {
+            if durable.progress.current(receipt).is_some() {
+                durable.put_aside(receipt.number, Return::Unseen, agenda);
+            }
+        });
+    }
+
+    /// Takes a delivery out of the member's hands, for a transaction to acknowledge. `None` if the
+    /// member no longer has it.
+    pub fn hold(&self, receipt: Receipt) -> Option<Held> {
+        let holder = self.with(|durable, _| durable.progress.current(receipt)?.holder.take());
+        holder.flatten()?;
+        Some(Held {
+            shared: Some(self.shared.clone()),
+            member: self.member,
+            address: (self.durable, receipt.number),
+        })
     }
 }
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        let mut state = self.shared.state.lock();
-        let feed = self.durable(&mut state).is_some().then(|| state.detach(self.id));
-        drop(state);
-        drop(feed);
-        self.shared.work.notify_one();
+        self.shared.change(|state| {
+            let durable = state.durables.get_mut(&self.durable).filter(|_| !state.is_closed);
+            let Some(durable) = durable else { return };
+            durable.leave(self.member, &mut state.agenda);
+            let lifetime = durable.progress.entry.definition.lifetime;
+            if lifetime == Lifetime::UntilLastMember && durable.feed.members.is_empty() {
+                drop(state.delete(self.durable));
+            }
+        });
+    }
+}
+
+/// A message that a transaction will acknowledge. Dropping it is a failed delivery.
+pub struct Held {
+    /// `None` once the journal has taken it over.
+    shared: Option<Arc<Shared>>,
+    member: MemberId,
+    pub(super) address: Address,
+}
+
+impl Held {
+    pub(super) fn disarm(mut self) {
+        self.shared = None;
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let Some(shared) = &self.shared else { return };
+        let (id, number) = self.address;
+        shared.change(|state| {
+            if let Some(durable) = state.durables.get_mut(&id) {
+                durable.roll_back(self.member, number, &mut state.agenda);
+            }
+        });
     }
 }

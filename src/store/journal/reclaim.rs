@@ -4,19 +4,18 @@
 //! the removed messages look lost.
 
 use std::io;
-use std::time::{Duration, Instant};
 
-use super::Position;
 use super::catalog::Catalog;
-use super::feed::Place;
-use super::log::{Log, Segment, file_name};
-use super::record::{self, HEADER_SIZE, Record, SEAL_SIZE};
+use super::log::{Log, Place, Segment, file_name};
+use super::record::{self, HEADER_SIZE, Head, ID_RECORD_SIZE, Record, SEAL_SIZE};
+use super::types::Position;
+use crate::clock::Millis;
 
 pub const REWRITE_NAME: &str = "rewrite.tmp";
 
 /// How long a segment stays sparse before it is rewritten. One that a subscriber is working
 /// through has usually gone by then.
-pub const PATIENCE: Duration = Duration::from_millis(500);
+pub const PATIENCE: Millis = 500;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Urgency {
@@ -37,23 +36,43 @@ impl Urgency {
 }
 
 #[derive(PartialEq)]
-pub enum Outcome {
-    Done,
-    /// A sparse segment is waiting out [`PATIENCE`].
-    Later,
+pub enum Reclaimed {
+    /// With the time when more may go: a sparse segment has waited enough, or its ids expire.
+    Done(Option<Millis>),
     /// One segment was dealt with, so places in the log may have moved, and there may be more.
     Again,
 }
 
-/// About the size that `segment` would have if it were rewritten, or `None` if nothing is needed.
-fn needed(segment: &Segment, saved: &Catalog) -> Option<u64> {
-    let shares = segment.shares.iter().filter_map(|(id, share)| {
-        let missing = saved.durables.get(id)?.acks.missing_in(share.numbers.clone());
-        Some((share.bytes * missing.min(share.count)).div_ceil(share.count))
-    });
-    Some(shares.sum::<u64>())
-        .filter(|&bytes| bytes > 0)
-        .map(|bytes| bytes + (HEADER_SIZE + SEAL_SIZE) as u64)
+/// What decides whether a record is still needed.
+#[derive(Clone, Copy)]
+pub struct Needs<'a> {
+    pub saved: &'a Catalog,
+    pub id_window_ms: Millis,
+    pub now: Millis,
+}
+
+impl Needs<'_> {
+    /// When an id that was accepted at `time_ms` expires, if it has not yet.
+    fn id_end(&self, time_ms: Millis) -> Option<Millis> {
+        Some(time_ms.saturating_add(self.id_window_ms)).filter(|&end| end > self.now)
+    }
+
+    /// About the size that `segment` would have if it were rewritten, or `None` if nothing is needed.
+    fn bytes_of(&self, segment: &Segment) -> Option<u64> {
+        let shares = segment.shares.iter().filter_map(|(id, share)| {
+            let missing = self.saved.durables.get(id)?.acks.missing_in(share.numbers.clone());
+            Some((share.bytes * missing.min(share.count)).div_ceil(share.count))
+        });
+        let ids = self.id_end(segment.last_id_ms).map_or(0, |_| segment.ids);
+        Some(shares.sum::<u64>() + ids * ID_RECORD_SIZE as u64)
+            .filter(|&bytes| bytes > 0)
+            .map(|bytes| bytes + (HEADER_SIZE + SEAL_SIZE) as u64)
+    }
+
+    /// Whether the catalog has all that the segment's transactions acknowledged.
+    fn is_settled(&self, segment: &Segment) -> bool {
+        segment.last_settling <= self.saved.settled
+    }
 }
 
 /// A segment being put together from what is still needed of others.
@@ -64,17 +83,15 @@ struct Rewrite {
 }
 
 impl Log {
-    pub fn reclaim(
-        &mut self,
-        saved: &Catalog,
-        urgency: Urgency,
-        now: Instant,
-    ) -> io::Result<Outcome> {
+    pub fn reclaim(&mut self, needs: Needs<'_>, urgency: Urgency) -> io::Result<Reclaimed> {
         let is_routine = urgency == Urgency::Routine;
         let tail = self.segments.keys().next_back().copied().filter(|&key| self.is_tail(key));
-        let (mut finished, mut sparse, mut outcome) = (Vec::new(), None, Outcome::Done);
-        for (&key, segment) in &mut self.segments {
-            let needed = needed(segment, saved);
+        let mut finished = Vec::new();
+        let mut sparse = None;
+        let mut later = Vec::new();
+        for (&key, segment) in self.segments.iter_mut().filter(|(_, it)| needs.is_settled(it)) {
+            later.extend(needs.id_end(segment.last_id_ms).filter(|_| segment.ids > 0));
+            let needed = needs.bytes_of(segment);
             let is_sparse = needed.is_none_or(|bytes| {
                 segment.damaged_at.is_empty() && bytes * 16 <= segment.size * urgency.thresholds().0
             });
@@ -84,8 +101,9 @@ impl Log {
                 continue;
             }
             let must_wait = is_routine && (needed.is_some() || tail == Some(key));
-            if must_wait && now < *segment.sparse_since.get_or_insert(now) + PATIENCE {
-                outcome = Outcome::Later;
+            let due = *segment.sparse_since.get_or_insert(needs.now) + PATIENCE;
+            if must_wait && needs.now < due {
+                later.push(due);
             } else if needed.is_none() {
                 finished.push(key);
             } else {
@@ -96,9 +114,9 @@ impl Log {
             self.close_tail()?;
         }
         self.remove(&finished)?;
-        let Some(key) = sparse else { return Ok(outcome) };
-        self.compact(key, saved, urgency)?;
-        Ok(Outcome::Again)
+        let Some(key) = sparse else { return Ok(Reclaimed::Done(later.into_iter().min())) };
+        self.compact(key, needs, urgency)?;
+        Ok(Reclaimed::Again)
     }
 
     fn remove(&mut self, keys: &[Position]) -> io::Result<()> {
@@ -123,21 +141,22 @@ impl Log {
 
     /// Rewrites a segment, into the one before it if that is small, so that a forgotten durable
     /// does not leave a file behind for every segment that passes.
-    fn compact(&mut self, key: Position, saved: &Catalog, urgency: Urgency) -> io::Result<()> {
+    fn compact(&mut self, key: Position, needs: Needs<'_>, urgency: Urgency) -> io::Result<()> {
         let size = self.segments[&key].size;
         let before = self.segments.range(..key).next_back();
         let before = before.filter(|(_, before)| {
-            before.damaged_at.is_empty() && before.size <= self.segment_size / 8
+            let is_small = before.size <= self.segment_size / 8;
+            is_small && before.damaged_at.is_empty() && needs.is_settled(before)
         });
         let target = before.map_or(key, |(&before, _)| before);
 
-        let Some(alone) = self.gather(&[key], saved)? else { return Ok(()) };
+        let Some(alone) = self.gather(&[key], needs)? else { return Ok(()) };
         if alone.bytes.len() as u64 * 16 > size * urgency.thresholds().1 {
             // Others had acknowledged messages that are still needed. Now the estimate knows.
             *self.resize(key, size) = Segment { size, ..alone.segment };
             return Ok(());
         }
-        let rewrite = if target == key { Some(alone) } else { self.gather(&[target, key], saved)? };
+        let rewrite = if target == key { Some(alone) } else { self.gather(&[target, key], needs)? };
         let Some(Rewrite { bytes, segment, .. }) = rewrite else { return Ok(()) };
         if let Err(error) = self.replace_file(target, &bytes) {
             self.folder.remove(REWRITE_NAME).ok();
@@ -150,13 +169,13 @@ impl Log {
     }
 
     /// What is still needed of some segments, or `None` if one proves damaged and must be kept.
-    fn gather(&mut self, keys: &[Position], saved: &Catalog) -> io::Result<Option<Rewrite>> {
+    fn gather(&mut self, keys: &[Position], needs: Needs<'_>) -> io::Result<Option<Rewrite>> {
         let mut rewrite = Rewrite { bytes: Vec::new(), segment: Segment::default(), last: 0 };
         record::put_header(&mut rewrite.bytes, record::MAGIC);
         let salt = self.salt;
         for &segment in keys {
-            self.scan(Place { segment, offset: 0 }, |record| {
-                rewrite.keep(record, saved, salt);
+            self.scan(Place { segment, offset: 0 }, |record, _| {
+                rewrite.keep(record, needs, salt);
                 true
             })?;
             if !self.segments[&segment].damaged_at.is_empty() {
@@ -177,18 +196,26 @@ impl Log {
 }
 
 impl Rewrite {
-    fn keep(&mut self, record: &Record, saved: &Catalog, salt: u32) {
-        self.last = record.position;
+    fn keep(&mut self, record: &Record, needs: Needs<'_>, salt: u32) {
+        self.last = record.head.position;
         let waiting = record.addresses().filter(|(id, number)| {
-            saved.durables.get(id).is_some_and(|durable| !durable.acks.contains(*number))
+            needs.saved.durables.get(id).is_some_and(|durable| !durable.acks.contains(*number))
         });
         let waiting: Vec<_> = waiting.collect();
-        if waiting.is_empty() {
+        let id = record.head.id.filter(|_| needs.id_end(record.head.time_ms).is_some());
+        // Its transaction is known to be whole.
+        let head = Head { id, continues: false, ..record.head };
+        let start = self.bytes.len();
+        if !waiting.is_empty() {
+            record::put(&mut self.bytes, &head, &waiting, record.body);
+        } else if id.is_some() {
+            record::put(&mut self.bytes, &Head { expires_ms: None, ..head }, &[], &[]);
+        } else {
             return;
         }
-        let start = self.bytes.len();
-        record::put(&mut self.bytes, record.position, record.time_ms, &waiting, record.body);
         record::finish(&mut self.bytes[start..], salt);
-        Record::parse(&self.bytes[start..]).inspect(|kept| self.segment.note(kept));
+        if let Some(kept) = Record::parse(&self.bytes[start..]) {
+            self.segment.note(&kept);
+        }
     }
 }

@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::folder::{File, Folder};
-use super::{DurableId, Journal, Next, catalog, log, record};
+use super::{
+    Callbacks, DurableId, Ended, IdLimits, Journal, Membership, Next, Outcome, Subscriber, catalog,
+    copies, log, record,
+};
 use crate::store::disk::DiskBudget;
 
 /// A name that goes and a name that comes, with its inode: both or neither.
@@ -249,9 +251,9 @@ impl File for Handle {
 /// Reads `bytes` as a catalog, then recovers and drains a segment made of them. Parts of it between
 /// two `0xff` get a good frame, since no fuzzer guesses a checksum.
 pub fn fuzz(bytes: &[u8]) {
-    catalog::decode(bytes);
+    copies::decode(bytes);
     let durables = [(DurableId(0), catalog::Entry::default())].into();
-    let saved = catalog::Catalog { salt: 1, next_id: 1, position: 0, durables };
+    let saved = catalog::Catalog { salt: 1, next_id: 1, durables, ..Default::default() };
     let mut segment = Vec::new();
     record::put_header(&mut segment, record::MAGIC);
     for (index, part) in bytes.split(|&byte| byte == 0xff).enumerate() {
@@ -262,21 +264,37 @@ pub fn fuzz(bytes: &[u8]) {
         }
     }
     let disk = Disk::new(0);
-    disk.0.lock().put(catalog::NAMES[0], &catalog::encode(1, &saved).expect("a catalog is JSON"));
+    let (catalog, _) = copies::encode(1, &saved).expect("a catalog is JSON");
+    disk.0.lock().put(copies::NAMES[0], &catalog);
     disk.0.lock().put(&log::file_name(1), &segment);
 
     let budget = Arc::new(DiskBudget::new(PathBuf::new(), None));
-    let opened =
-        Journal::<()>::assemble(Box::new(disk), 4096, budget, Box::new(drop), Box::new(drop));
+    let callbacks = Callbacks {
+        on_synced: Box::new(drop),
+        on_damage: Box::new(drop),
+        label_dead: Box::new(|letter| letter.body.to_vec()),
+    };
+    let id_limits = IdLimits { window_ms: 1000, max_ids: 1000 };
+    let opened = Journal::<()>::assemble(Box::new(disk), 4096, budget, id_limits, callbacks, 0);
     let (journal, mut worker) = opened.expect("no content of a segment stops recovery");
-    let reader = journal.attach(DurableId(0), Arc::new(|| ()));
+    let reader = journal.attach(DurableId(0), Membership::default(), Arc::new(Polling));
+    let reader = reader.expect("the durable is in the catalog");
     for _ in 0..bytes.len() + 8 {
-        worker.step(Instant::now());
-        match reader.next(u64::MAX) {
-            Next::Message { position, .. } => reader.acknowledge(position),
+        worker.step(0);
+        match reader.next(u64::MAX, 0) {
+            Next::Message(taken) => reader.settle(taken.receipt, Outcome::Done, 0),
             Next::CaughtUp => return,
             Next::Lost(_) | Next::Waiting => {}
         }
     }
     panic!("the reader never caught up");
+}
+
+/// A subscriber that asks without being woken.
+pub struct Polling;
+
+impl Subscriber for Polling {
+    fn wake(&self) {}
+
+    fn end(&self, _: Ended) {}
 }

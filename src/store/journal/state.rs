@@ -1,20 +1,21 @@
-//! What routing threads and the journal's thread share. Nothing here touches the disk.
+//! What routing threads and the journal's thread share. Nothing here reads or writes a file.
 
-use std::collections::VecDeque;
+use std::mem::take;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::{Condvar, Mutex};
 
-use super::catalog::{Catalog, Entry};
-use super::feed::Feed;
-use super::{DurableId, Position, Stats};
-
-/// How far past its last sent message the catalog allows a subscriber to go. After a crash that
-/// many may be flagged without having been sent; in return, sending waits for no sync.
-pub const SEND_ALLOWANCE: u64 = 65_536;
-
-/// Read-ahead for all subscribers together, and the least and most for one.
-const READ_AHEAD_BYTES: (usize, usize, usize) = (32 << 20, 8 << 10, 1 << 20);
+use super::agenda::Agenda;
+use super::catalog::{Changes, Entry};
+use super::durable::Durable;
+use super::intake::{Append, Intake, Unit};
+use super::member::{MemberId, Subscriber};
+use super::types::{
+    CreateError, DEAD_QUEUE, Definition, DurableId, Lifetime, MAX_DURABLES, MAX_NAME_BYTES,
+    Position, WhenFull,
+};
+use crate::clock::Millis;
 
 pub struct Shared {
     pub state: Mutex<State>,
@@ -22,130 +23,130 @@ pub struct Shared {
     pub work: Condvar,
 }
 
-pub struct Durable {
-    pub entry: Entry,
-    pub is_saved: bool,
-    /// The catalog on disk admits that messages below this number may have been sent.
-    pub may_send_below: u64,
-    /// Its first message in the batch that is filling, and in the one that is being written.
-    pub first_queued: Option<Position>,
-    pub first_writing: Option<Position>,
-    pub last_queued: Position,
-    pub oldest_ms: Option<u64>,
-    pub feed: Option<Feed>,
-}
-
-impl Durable {
-    pub fn new(entry: Entry) -> Self {
-        Self {
-            entry,
-            is_saved: false,
-            may_send_below: 0,
-            first_queued: None,
-            first_writing: None,
-            last_queued: 0,
-            oldest_ms: None,
-            feed: None,
+impl Shared {
+    /// Changes the state, and rouses the journal's thread if that gave it something to do.
+    pub fn change<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        if take(&mut state.agenda.has_new_deadline) || state.has_work() {
+            self.work.notify_one();
         }
-    }
-
-    pub fn backlog(&self) -> u64 {
-        self.entry.acks.missing_in(0..self.entry.stored)
-    }
-
-    pub fn oldest_ms(&self) -> Option<u64> {
-        let known = self.feed.as_ref().and_then(Feed::oldest_ms).or(self.oldest_ms);
-        known.filter(|_| self.entry.acks.next_missing(0) < self.entry.stored)
+        result
     }
 }
 
-/// Messages that will share one sync.
-#[derive(Default)]
-pub struct Batch {
-    pub records: Vec<u8>,
-    /// Each append's position and where its record ends. One for no durable has no record.
-    pub appends: Vec<(Position, usize)>,
-    pub durables: Vec<DurableId>,
-    /// What it counts for in [`Stats::pending_bytes`].
-    pub cost: usize,
-}
-
-#[derive(Default)]
 pub struct State {
     pub durables: HashMap<DurableId, Durable>,
+    pub by_name: HashMap<String, DurableId>,
+    /// Durables that have ended, until `Journal::take_ended` is called.
+    pub ended: Vec<DurableId>,
     pub next_id: u64,
-    pub batch: Batch,
-    pub last_appended: Position,
+    pub last_member: MemberId,
     pub last_synced: Position,
-    pub hungry: VecDeque<DurableId>,
-    pub feeds_made: u64,
-    pub feeds_attached: usize,
-    /// The catalog must be saved before anything more is confirmed.
-    pub must_save: bool,
-    /// The catalog should be saved soon.
-    pub is_dirty: bool,
-    /// Saving it will free messages.
-    pub has_released: bool,
+    pub intake: Intake,
+    pub agenda: Agenda,
     pub is_closed: bool,
-    pub stats: Stats,
 }
 
 impl State {
-    pub fn has_work(&self) -> bool {
-        self.must_save
-            || self.is_closed
-            || !self.batch.appends.is_empty()
-            || !self.hungry.is_empty()
-    }
-
-    pub fn read_ahead_limit(&self) -> usize {
-        let (total, least, most) = READ_AHEAD_BYTES;
-        (total / self.feeds_attached.max(1)).clamp(least, most)
-    }
-
-    /// Asks for a durable's next messages to be read if it is running low, and says whether it did.
-    pub fn request_read(&mut self, id: DurableId) -> bool {
-        let low = self.read_ahead_limit() / 2;
-        let Some(Durable { entry, feed: Some(feed), .. }) = self.durables.get_mut(&id) else {
-            return false;
-        };
-        let is_due = !feed.is_hungry && feed.cursor < entry.stored && feed.ahead_bytes < low;
-        if is_due {
-            feed.is_hungry = true;
-            self.hungry.push_back(id);
+    pub fn new(intake: Intake) -> Self {
+        Self {
+            durables: HashMap::default(),
+            by_name: HashMap::default(),
+            ended: Vec::new(),
+            next_id: 0,
+            last_member: 0,
+            last_synced: 0,
+            intake,
+            agenda: Agenda::default(),
+            is_closed: false,
         }
-        is_due
     }
 
-    /// Takes a durable's subscriber away. The caller drops it outside the lock, since its `wake`
-    /// may own anything.
+    pub fn has_work(&self) -> bool {
+        self.is_closed || !self.intake.batch.answers.is_empty() || self.agenda.has_work()
+    }
+
+    pub fn create(&mut self, definition: Definition) -> Result<DurableId, CreateError> {
+        let name = &definition.name;
+        if name.is_empty() || name.len() > MAX_NAME_BYTES {
+            return Err(CreateError::BadName);
+        } else if let Some(&id) = self.by_name.get(name) {
+            return Err(CreateError::Exists(id));
+        } else if self.durables.len() >= MAX_DURABLES && name != DEAD_QUEUE {
+            return Err(CreateError::TooMany);
+        }
+        let id = DurableId(self.next_id);
+        self.next_id += 1;
+        self.by_name.insert(name.clone(), id);
+        let mut durable = Durable::new(id, Entry { definition, ..Entry::default() });
+        durable.progress.mark_changed(&mut self.agenda);
+        self.durables.insert(id, durable);
+        self.agenda.must_save = true;
+        Ok(id)
+    }
+
+    pub fn dead_queue(&mut self) -> DurableId {
+        match self.create(Definition::queue(DEAD_QUEUE, Lifetime::Unlimited)) {
+            Ok(id) | Err(CreateError::Exists(id)) => id,
+            Err(error) => unreachable!("no limit applies to the dead letters: {error}"),
+        }
+    }
+
+    /// Stores a message whose sync nobody waits for. Returns false if it is refused.
+    pub fn add(&mut self, append: Append<'_>, now: Millis) -> bool {
+        let unit = Unit {
+            appends: &[append],
+            settles: &[],
+            burial: None,
+            when_full: WhenFull::Refuse,
+            is_awaited: false,
+        };
+        let is_accepted = !self.is_closed
+            && self.intake.accept(unit, &mut self.durables, false, now, drop).is_ok();
+        self.agenda.stats.refused += u64::from(!is_accepted);
+        is_accepted
+    }
+
+    pub fn add_dead_letter(&mut self, body: &[u8], now: Millis) {
+        let append = Append { durables: &[self.dead_queue()], body, ..Append::default() };
+        self.agenda.stats.dead_letters += u64::from(self.add(append, now));
+    }
+
+    /// Forgets a durable. The caller tells its subscribers, once the lock is released.
     #[must_use]
-    pub fn detach(&mut self, id: DurableId) -> Option<Feed> {
-        let durable = self.durables.get_mut(&id)?;
-        durable.oldest_ms = durable.oldest_ms();
-        let feed = durable.feed.take()?;
-        self.feeds_attached -= 1;
-        // Withdraws the allowance, so that what comes while nobody is there is never flagged.
-        self.must_save = true;
-        Some(feed)
+    pub fn delete(&mut self, id: DurableId) -> Vec<Arc<dyn Subscriber>> {
+        let Some(mut durable) = self.durables.remove(&id) else { return Vec::new() };
+        let agenda = &mut self.agenda;
+        self.by_name.remove(&durable.progress.entry.definition.name);
+        self.ended.push(id);
+        durable.progress.mark_changed(agenda);
+        agenda.must_save = true;
+        agenda.has_released = true;
+        agenda.lanes -= durable.feed.lanes.len();
+        if let Some(due) = durable.timer_ms {
+            agenda.timers.remove(&(due, id));
+        }
+        durable.feed.members.into_values().map(|member| member.subscriber).collect()
     }
 
-    /// The catalog to save. An allowance that it lowers is withdrawn at once.
-    pub fn snapshot(&mut self, salt: u32) -> Catalog {
-        let durables = self.durables.iter_mut().map(|(&id, durable)| {
-            let mut entry = durable.entry.clone();
-            if durable.feed.is_some() && !self.is_closed {
-                entry.sent =
-                    entry.sent.max(entry.acks.next_missing(0)).saturating_add(SEND_ALLOWANCE);
-            }
-            durable.may_send_below = durable.may_send_below.min(entry.sent);
+    /// Marks a durable's entry as differing from the saved one, also if the durable is gone.
+    pub fn mark_changed(&mut self, id: DurableId) {
+        match self.durables.get_mut(&id) {
+            Some(durable) => durable.progress.mark_changed(&mut self.agenda),
+            None => self.agenda.changed.push(id),
+        }
+        self.agenda.save_soon();
+    }
+
+    pub fn take_changes(&mut self) -> Changes {
+        self.agenda.is_dirty = false;
+        let durables = take(&mut self.agenda.changed).into_iter().map(|id| {
+            let entry = self.durables.get_mut(&id).map(|durable| {
+                durable.progress.snapshot(durable.feed.takers > 0 && !self.is_closed)
+            });
             (id, entry)
         });
-        Catalog {
-            salt,
-            next_id: self.next_id,
-            position: self.last_synced,
-            durables: durables.collect(),
-        }
+        Changes { durables: durables.collect(), next_id: self.next_id, position: self.last_synced }
     }
 }

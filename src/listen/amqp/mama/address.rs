@@ -58,6 +58,10 @@ fn subscription(desk: &[u8], subject: &[u8]) -> Request {
     Request::to_publisher(desk, subject, Content::Fields, Purpose::Subscribe)
 }
 
+pub fn is_address(address: &[u8]) -> bool {
+    Address::read(address).is_some()
+}
+
 pub fn is_single(address: &[u8]) -> bool {
     address.starts_with(SINGLE)
 }

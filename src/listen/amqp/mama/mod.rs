@@ -20,7 +20,7 @@ mod subscriptions;
 #[cfg(test)]
 mod tests;
 
-pub use address::in_url as address_in;
+pub use address::{in_url as address_in, is_address};
 pub use envelope::Envelope;
 pub use exchange::Exchange;
 pub use receiver::{Receiver, SESSIONS_PER_LINK, Transport};

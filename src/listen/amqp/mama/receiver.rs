@@ -18,10 +18,9 @@ use crate::broker::{
     Client, Connection, Delivery, DeliveryKind, Message, RECAP_PREFIX, Refusal, Session,
 };
 use crate::clock::{self, Millis};
-use crate::listen::amqp::links::{close_sessions, tag};
-use crate::listen::amqp::login::ReplyUrl;
-use crate::listen::amqp::outlet::Outlet;
+use crate::listen::amqp::outlet::{Outlet, tag};
 use crate::listen::amqp::protocol::{Fault, LinkId, Settlement};
+use crate::listen::amqp::reply_url::ReplyUrl;
 use crate::market::Encoding;
 use crate::market::binary::topic::from_subject;
 use crate::subject;
@@ -200,7 +199,8 @@ impl Receiver {
         match command {
             Command::Retire => {
                 (self.topics, self.subscriptions) = (None, None);
-                close_sessions(self.post.link, client);
+                (0..SESSIONS_PER_LINK)
+                    .for_each(|number| client.unsubscribe(&tag(self.post.link, number)));
             }
             Command::Listen(answered) => {
                 _ = self.listen(answered.desk, Some(&answered.subject), client)

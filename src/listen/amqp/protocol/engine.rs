@@ -5,11 +5,11 @@ use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 
-use super::frame::{
-    self, Attach, Frame, Open, Performative, Transfer, put_frame, put_performative,
-};
-use super::session::{Link, Partial, Session, WINDOW};
-use super::{Condition, Event, Fault, LinkId, Settlement};
+use super::attach::{Attach, Node};
+use super::event::{Event, Head, Incoming};
+use super::frame::{self, Flow, Frame, Open, Performative, Transfer, put_frame, put_performative};
+use super::session::{Link, Partial, Session, WINDOW, Withheld};
+use super::types::{Condition, Fault, LinkId, Settlement, TransactionId, descriptor};
 use crate::market::binary::amqp::Put;
 
 /// OpenMAMA opens a session for each link, and up to this many.
@@ -29,6 +29,12 @@ pub struct Engine {
     link_count: usize,
     next_serial: u64,
     partial_bytes: usize,
+    /// The bytes of the messages that sessions' windows have closed on.
+    unsent_bytes: usize,
+    /// The links that hold a name: those on which the client sends, and those on which it receives.
+    names: [HashMap<Box<[u8]>, LinkId>; 2],
+    /// Links that the engine has detached outside [`Self::receive`], and why.
+    pub lost: Vec<(LinkId, Fault)>,
 }
 
 fn illegal(text: &str) -> Fault {
@@ -41,7 +47,7 @@ impl Engine {
         let mut fields = [Put::Null; 8];
         fields[0] = Put::String(container.as_bytes());
         fields[2..4].copy_from_slice(&[Put::Uint(frame::MAX_FRAME_SIZE), Put::Ushort(MAX_CHANNEL)]);
-        fields[7] = Put::Symbols(&["ANONYMOUS-RELAY"]);
+        fields[7] = Put::Symbols(&["ANONYMOUS-RELAY", "SHARED-SUBS", frame::SOLE_CONNECTION]);
         put_performative(&mut out, 0, frame::OPEN, &fields);
         Self {
             out,
@@ -53,6 +59,9 @@ impl Engine {
             link_count: 0,
             next_serial: 0,
             partial_bytes: 0,
+            unsent_bytes: 0,
+            names: Default::default(),
+            lost: Vec::new(),
         }
     }
 
@@ -71,24 +80,20 @@ impl Engine {
         if body.is_empty() {
             return Ok(true);
         }
-        match Performative::read(body)? {
+        let performative = Performative::read(body)?;
+        let is_last = matches!(performative, Performative::End | Performative::Close);
+        if !is_last && self.sessions.get(&channel).is_some_and(|session| session.ending) {
+            return Ok(true);
+        }
+        match performative {
             Performative::Open(_) => return Err(illegal("the connection is already open")),
             Performative::Begin { next_outgoing_id, incoming_window } => {
                 self.on_begin(channel, next_outgoing_id, incoming_window)?
             }
             Performative::Attach(attach) => {
-                let link = self.on_attach(channel, &attach)?;
-                match attach.node().unhonoured() {
-                    None => events.push(Event::Attach(link, attach)),
-                    Some(fault) => {
-                        self.refuse(link, &attach, &fault);
-                        events.push(Event::Detached(link, Some(fault)));
-                    }
-                }
+                events.push(Event::Attach(self.on_attach(channel, &attach)?, attach))
             }
-            Performative::Flow(flow) => {
-                begun(&mut self.sessions, channel)?.on_flow(&flow, &mut self.out, events)
-            }
+            Performative::Flow(flow) => self.on_flow(channel, &flow, events)?,
             Performative::Transfer(transfer) => {
                 events.extend(self.on_transfer(channel, &transfer)?)
             }
@@ -131,20 +136,23 @@ impl Engine {
             return Err(illegal("the handle is in use"));
         };
         let id = LinkId { channel, handle: attach.handle, serial: self.next_serial };
-        let delivery_count = if attach.receives { 0 } else { attach.initial_delivery_count };
-        let outgoing = attach.receives;
-        place.insert(Link {
-            id,
-            outgoing,
-            detaching: false,
-            delivery_count,
-            credit: 0,
-            drain: false,
-            partial: None,
-        });
+        place.insert(Link::new(id, attach));
         self.next_serial += 1;
         self.link_count += 1;
         Ok(id)
+    }
+
+    fn on_flow(&mut self, channel: u16, flow: &Flow, events: &mut Vec<Event>) -> Result<(), Fault> {
+        let session = begun(&mut self.sessions, channel)?;
+        if flow.handle.is_none_or(|handle| session.links.contains_key(&handle)) {
+            self.unsent_bytes -= session.unsent_bytes();
+            session.on_flow(flow, &mut self.out, events);
+            self.unsent_bytes += session.unsent_bytes();
+            return Ok(());
+        }
+        session.ending = true;
+        let fault = Fault::new(Condition::UnattachedHandle, "a flow names no attached link");
+        self.end(channel, Some(&fault), events)
     }
 
     fn on_transfer<'a>(
@@ -160,38 +168,45 @@ impl Engine {
             return Ok(None);
         }
         let (id, earlier) = (link.id, link.partial.take());
-        let (unsettled, bytes) = match earlier {
-            Some(Partial { unsettled, mut bytes }) => {
+        let (mut head, bytes) = match earlier {
+            Some(Partial { head, mut bytes }) => {
                 self.partial_bytes -= bytes.len();
                 bytes.extend_from_slice(transfer.payload);
-                (unsettled, Cow::Owned(bytes))
+                (head, Cow::Owned(bytes))
             }
             None => {
                 link.delivery_count = link.delivery_count.wrapping_add(1);
                 link.credit = link.credit.saturating_sub(1);
                 let delivery =
                     transfer.delivery_id.ok_or_else(|| illegal("a delivery has no number"))?;
-                (Some(delivery), Cow::Borrowed(transfer.payload))
+                let head = Head {
+                    link: id,
+                    unsettled: Some(delivery),
+                    transaction: None,
+                    format: transfer.format,
+                };
+                (head, Cow::Borrowed(transfer.payload))
             }
         };
-        let unsettled = unsettled.filter(|_| !transfer.settled);
+        head.unsettled = head.unsettled.filter(|_| !transfer.settled);
+        head.transaction = head.transaction.or(transfer.state.transaction);
         let limit = self.max_message_size;
         if bytes.len() > limit || self.partial_bytes + bytes.len() > PARTIAL_MESSAGES * limit {
             let fault =
                 Fault::new(Condition::MessageSize, format!("a message may have {limit} bytes"));
             self.detach(id, &fault);
-            return Ok(Some(Event::Detached(id, Some(fault))));
+            return Ok(Some(Event::Oversize(head, fault)));
         }
         if transfer.more && !transfer.aborted {
             self.partial_bytes += bytes.len();
-            link.partial = Some(Partial { unsettled, bytes: bytes.into_owned() });
+            link.partial = Some(Partial { head, bytes: bytes.into_owned() });
             return Ok(None);
         }
         if link.credit < CREDIT / 2 {
             link.credit = CREDIT;
             session.put_flow(Some(id.handle), &mut self.out);
         }
-        Ok((!transfer.aborted).then_some(Event::Message { link: id, unsettled, bytes }))
+        Ok((!transfer.aborted).then_some(Event::Message(Incoming { head, bytes })))
     }
 
     fn on_detach(
@@ -202,96 +217,181 @@ impl Engine {
         events: &mut Vec<Event>,
     ) -> Result<(), Fault> {
         let session = begun(&mut self.sessions, channel)?;
-        let link =
+        let mut link =
             session.links.remove(&handle).ok_or_else(|| illegal("the handle is not attached"))?;
-        if !link.detaching {
-            session.forget(link.id);
-            put_performative(
-                &mut self.out,
-                channel,
-                frame::DETACH,
-                &[Put::Uint(handle), Put::Bool(closed)],
-            );
+        if let Some(withheld) = link.withheld.take() {
+            self.out.extend(withheld.acceptance);
         }
-        self.release(link, events);
+        if !link.detaching {
+            self.unsent_bytes -= session.forget(link.id);
+            events.push(Event::Detached { link: link.id, closed });
+        }
+        self.release(link);
         Ok(())
     }
 
     fn on_end(&mut self, channel: u16, events: &mut Vec<Event>) -> Result<(), Fault> {
-        for link in std::mem::take(&mut begun(&mut self.sessions, channel)?.links).into_values() {
-            self.release(link, events);
+        if !begun(&mut self.sessions, channel)?.ending {
+            self.end(channel, None, events)?;
         }
         self.sessions.remove(&channel);
-        put_performative(&mut self.out, channel, frame::END, &[]);
         Ok(())
     }
 
-    fn release(&mut self, link: Link, events: &mut Vec<Event>) {
-        self.link_count -= 1;
-        self.partial_bytes -= link.partial.map_or(0, |partial| partial.bytes.len());
-        events.extend((!link.detaching).then_some(Event::Detached(link.id, None)));
+    /// Ends the broker's side of a session, and its links with it.
+    fn end(
+        &mut self,
+        channel: u16,
+        fault: Option<&Fault>,
+        events: &mut Vec<Event>,
+    ) -> Result<(), Fault> {
+        let session = begun(&mut self.sessions, channel)?;
+        self.unsent_bytes -= session.unsent_bytes();
+        for link in session.clear() {
+            if !link.detaching {
+                events.push(Event::Ended(link.id));
+            }
+            self.release(link);
+        }
+        self.put_with_error(channel, frame::END, &[], fault);
+        Ok(())
     }
 
-    /// Completes an attach. `address` is that of the broker's end.
+    fn release(&mut self, link: Link) {
+        self.link_count -= 1;
+        self.partial_bytes -= link.partial.map_or(0, |partial| partial.bytes.len());
+        if let Some(name) = link.name {
+            self.names[usize::from(link.outgoing)].remove(&name);
+        }
+    }
+
+    /// Gives a link its name. Another link of that name and direction is stolen: see [`Self::lost`].
+    pub fn take_name(&mut self, id: LinkId, name: &[u8]) {
+        let Some(session) = attached(&mut self.sessions, id) else { return };
+        let link = session.link(id);
+        link.name = Some(name.into());
+        if let Some(earlier) = self.names[usize::from(link.outgoing)].insert(name.into(), id) {
+            let session = self.sessions.get_mut(&earlier.channel).expect("its link has a name");
+            session.link(earlier).name = None;
+            self.lose(earlier, Fault::new(Condition::Stolen, "another link took this one's name"));
+        }
+    }
+
+    /// Detaches a link, and leaves it in [`Self::lost`] for whoever holds its other state.
+    #[cold]
+    pub fn lose(&mut self, id: LinkId, fault: Fault) {
+        if attached(&mut self.sessions, id).is_some() {
+            self.detach(id, &fault);
+            self.lost.push((id, fault));
+        }
+    }
+
+    /// Completes an attach. The broker's end is as the client described it, at `address`.
     pub fn accept(&mut self, id: LinkId, attach: &Attach, address: Option<&[u8]>) {
-        let node = [address.map_or(Put::Null, Put::String)];
-        self.put_attach(id, attach, Some(&node));
+        self.put_attach(id, attach, Node::AsAsked(address));
         if let Some(session) = attached(&mut self.sessions, id).filter(|_| !attach.receives) {
             session.link(id).credit = CREDIT;
             session.put_flow(Some(id.handle), &mut self.out);
         }
     }
 
+    /// Completes an attach that had no source, with the durable subscription that it named.
+    pub fn accept_durable(&mut self, id: LinkId, attach: &Attach, address: &[u8]) {
+        self.put_attach(id, attach, Node::Durable(address));
+    }
+
+    /// Prepares the answer to a receiver's attach. [`Self::confirm_attach`] or [`Self::lose`] sends it.
+    pub fn accept_later(&mut self, id: LinkId, attach: &Attach, address: &[u8]) {
+        let [acceptance, refusal] = [Node::AsAsked(Some(address)), Node::Refused].map(|node| {
+            let start = self.out.len();
+            self.put_attach(id, attach, node);
+            self.out.split_off(start)
+        });
+        if let Some(session) = attached(&mut self.sessions, id) {
+            session.link(id).withheld = Some(Box::new(Withheld { acceptance, refusal }));
+        }
+    }
+
+    pub fn confirm_attach(&mut self, id: LinkId) {
+        let session = attached(&mut self.sessions, id);
+        if let Some(withheld) = session.and_then(|session| session.link(id).withheld.take()) {
+            self.out.extend(withheld.acceptance);
+        }
+    }
+
     pub fn refuse(&mut self, id: LinkId, attach: &Attach, fault: &Fault) {
-        self.put_attach(id, attach, None);
+        self.put_attach(id, attach, Node::Refused);
         self.detach(id, fault);
     }
 
-    /// An attach with no `node` tells the client that a detach follows.
-    fn put_attach(&mut self, id: LinkId, attach: &Attach, node: Option<&[Put]>) {
-        let far_end = if attach.receives { attach.target } else { attach.source };
-        let far_end = [far_end.address.map_or(Put::Null, Put::String)];
-        let (source, target) =
-            if attach.receives { (node, Some(&far_end[..])) } else { (Some(&far_end[..]), node) };
-        let (settled, mixed, receiver_settles_first) = (1, 2, 0);
-        let fields = [
-            Put::String(attach.name),
-            Put::Uint(id.handle),
-            Put::Bool(!attach.receives),
-            Put::Ubyte(if attach.presettled { settled } else { mixed }),
-            Put::Ubyte(receiver_settles_first),
-            source.map_or(Put::Null, |fields| Put::Composite(frame::SOURCE, fields)),
-            target.map_or(Put::Null, |fields| Put::Composite(frame::TARGET, fields)),
-            Put::Null,
-            Put::Null,
-            Put::Uint(0),
-            if attach.receives { Put::Null } else { Put::Ulong(self.max_message_size as u64) },
-        ];
-        put_performative(&mut self.out, id.channel, frame::ATTACH, &fields);
+    fn put_attach(&mut self, id: LinkId, attach: &Attach, node: Node) {
+        attach.answer(node, self.max_message_size, |fields| {
+            put_performative(&mut self.out, id.channel, frame::ATTACH, fields)
+        });
     }
 
-    pub fn detach(&mut self, id: LinkId, fault: &Fault) {
+    fn detach(&mut self, id: LinkId, fault: &Fault) {
         let Some(session) = attached(&mut self.sessions, id) else { return };
         session.link(id).detaching = true;
-        session.forget(id);
-        let fields =
-            [Put::Uint(id.handle), Put::Bool(true), Put::Composite(frame::ERROR, &fault.fields())];
-        put_performative(&mut self.out, id.channel, frame::DETACH, &fields);
+        if let Some(withheld) = session.link(id).withheld.take() {
+            self.out.extend(withheld.refusal);
+        }
+        self.unsent_bytes -= session.forget(id);
+        self.confirm_detach(id, true, Some(fault));
     }
 
-    /// Accepts a client's message, or rejects it for a fault.
-    pub fn settle(&mut self, id: LinkId, delivery: u32, fault: Option<&Fault>) {
-        if attached(&mut self.sessions, id).is_none() {
+    /// Answers [`Event::Detached`], which must be done before the next frame is received.
+    pub fn confirm_detach(&mut self, id: LinkId, closed: bool, fault: Option<&Fault>) {
+        let fields = [Put::Uint(id.handle), Put::Bool(closed)];
+        self.put_with_error(id.channel, frame::DETACH, &fields, fault);
+    }
+
+    /// Writes a performative whose last field is an error.
+    fn put_with_error(
+        &mut self,
+        channel: u16,
+        descriptor: u8,
+        fields: &[Put],
+        fault: Option<&Fault>,
+    ) {
+        let error = fault.map(Fault::fields);
+        let error = error.as_ref().map(|fields| Put::Composite(descriptor::ERROR, fields));
+        put_performative(&mut self.out, channel, descriptor, &[fields, error.as_slice()].concat());
+    }
+
+    /// Accepts a client's message, or rejects it for a fault, unless it came settled.
+    #[inline]
+    pub fn settle(&mut self, message: Head, fault: Option<&Fault>) {
+        if message.unsettled.is_none() {
             return;
         }
         let error = fault.map(Fault::fields);
-        let error = error.as_ref().map(|fields| Put::Composite(frame::ERROR, fields));
-        let outcome = Put::Composite(
-            if fault.is_some() { frame::REJECTED } else { frame::ACCEPTED },
-            error.as_slice(),
+        let error = error.as_ref().map(|fields| Put::Composite(descriptor::ERROR, fields));
+        let kind = if fault.is_some() { descriptor::REJECTED } else { descriptor::ACCEPTED };
+        let outcome = Put::Composite(kind, error.as_slice());
+        match message.transaction {
+            None => self.put_state(message, outcome),
+            Some(TransactionId(id)) => {
+                let fields = [Put::Binary(&id.to_be_bytes()), outcome];
+                self.put_state(message, Put::Composite(descriptor::TRANSACTIONAL_STATE, &fields));
+            }
+        }
+    }
+
+    /// Answers the message that asked for a new transaction.
+    pub fn declared(&mut self, message: Head, TransactionId(id): TransactionId) {
+        self.put_state(
+            message,
+            Put::Composite(descriptor::DECLARED, &[Put::Binary(&id.to_be_bytes())]),
         );
-        let fields = [Put::Bool(true), Put::Uint(delivery), Put::Null, Put::Bool(true), outcome];
-        put_performative(&mut self.out, id.channel, frame::DISPOSITION, &fields);
+    }
+
+    fn put_state(&mut self, message: Head, state: Put) {
+        let Some(delivery) = message.unsettled else { return };
+        if attached(&mut self.sessions, message.link).is_some() {
+            let fields = [Put::Bool(true), Put::Uint(delivery), Put::Null, Put::Bool(true), state];
+            put_performative(&mut self.out, message.link.channel, frame::DISPOSITION, &fields);
+        }
     }
 
     /// Messages that may be sent now. Ask again after each, which may use up the session's window.
@@ -304,20 +404,55 @@ impl Engine {
     pub fn send(&mut self, id: LinkId, settlement: Settlement, message: &[u8]) {
         let Some(session) = attached(&mut self.sessions, id) else { return };
         let link = session.link(id);
+        if message.len() as u64 > link.max_message_size {
+            let text = format!("a message of {} bytes is over the link's limit", message.len());
+            return self.lose(id, Fault::new(Condition::MessageSize, text));
+        }
+        let settlement = match settlement {
+            Settlement::Settled if link.wants_unsettled => Settlement::Unsettled,
+            other => other,
+        };
         link.credit -= 1;
         link.delivery_count = link.delivery_count.wrapping_add(1);
         session.send(id, settlement, message, &mut self.out);
+        self.unsent_bytes += session.unsent_bytes();
+    }
+
+    /// Whether so much waits for sessions' windows that no more messages should be begun.
+    #[inline]
+    pub fn is_congested(&self) -> bool {
+        self.unsent_bytes > PARTIAL_MESSAGES * self.max_message_size
+    }
+
+    /// The bytes of output, and of messages that are partly received or partly sent.
+    pub fn held_bytes(&self) -> usize {
+        self.out.len() + self.partial_bytes + self.unsent_bytes
+    }
+
+    /// Whether the client waits to be told that nothing more is there.
+    pub fn is_draining(&mut self, id: LinkId) -> bool {
+        attached(&mut self.sessions, id).is_some_and(|session| session.link(id).drain)
+    }
+
+    /// Stops listening for the outcomes of a link's receipts below `first_kept`.
+    pub fn forget_receipts(&mut self, id: LinkId, first_kept: u64) {
+        if let Some(session) = attached(&mut self.sessions, id) {
+            session.forget_receipts(id, first_kept);
+        }
     }
 
     /// Nothing more can be sent on the link for now. A client that asked to drain gets its answer.
+    ///
+    /// While only the session's window holds messages back, the link keeps its credit.
     pub fn ran_dry(&mut self, id: LinkId) {
         let Some(session) =
             attached(&mut self.sessions, id).filter(|session| !session.is_sending(id.handle))
         else {
             return;
         };
+        let is_shut = session.room() == 0;
         let link = session.link(id);
-        if link.drain {
+        if link.drain && !(is_shut && link.credit > 0) {
             link.delivery_count =
                 link.delivery_count.wrapping_add(std::mem::take(&mut link.credit));
             session.put_flow(Some(id.handle), &mut self.out);
@@ -330,9 +465,7 @@ impl Engine {
     }
 
     pub fn close(&mut self, fault: Option<&Fault>) {
-        let error = fault.map(Fault::fields);
-        let error = error.as_ref().map(|fields| Put::Composite(frame::ERROR, fields));
-        put_performative(&mut self.out, 0, frame::CLOSE, error.as_slice());
+        self.put_with_error(0, frame::CLOSE, &[], fault);
     }
 }
 

@@ -4,8 +4,8 @@
 //! size(4) data-offset(1, in words) type(1) channel(2) extension* performative payload*
 //! ```
 
-use super::terminus::Terminus;
-use super::{Condition, Fault};
+use super::attach::Attach;
+use super::types::{Condition, Fault, State, flag, optional, required, symbols};
 use crate::market::binary::amqp::{Item, Malformed, Put, Reader};
 
 pub const HEADER_LEN: usize = 8;
@@ -13,6 +13,8 @@ pub const HEADER_LEN: usize = 8;
 pub const MAX_FRAME_SIZE: u32 = 1 << 20;
 /// The frame size that the standard obliges every peer to take.
 pub const MIN_FRAME_SIZE: u32 = 512;
+
+pub const SOLE_CONNECTION: &str = "sole-connection-for-container";
 
 pub const TYPE_AMQP: u8 = 0;
 pub const TYPE_SASL: u8 = 1;
@@ -26,16 +28,10 @@ pub const DISPOSITION: u8 = 0x15;
 pub const DETACH: u8 = 0x16;
 pub const END: u8 = 0x17;
 pub const CLOSE: u8 = 0x18;
-pub const ERROR: u8 = 0x1d;
-pub const ACCEPTED: u8 = 0x24;
-pub const REJECTED: u8 = 0x25;
-pub const RELEASED: u8 = 0x26;
-pub const MODIFIED: u8 = 0x27;
-pub const SOURCE: u8 = 0x28;
-pub const TARGET: u8 = 0x29;
-pub const COORDINATOR: u8 = 0x30;
 pub const SASL_MECHANISMS: u8 = 0x40;
 pub const SASL_INIT: u8 = 0x41;
+pub const SASL_CHALLENGE: u8 = 0x42;
+pub const SASL_RESPONSE: u8 = 0x43;
 pub const SASL_OUTCOME: u8 = 0x44;
 
 pub struct Frame<'a> {
@@ -87,7 +83,7 @@ pub fn put_performative(out: &mut Vec<u8>, channel: u16, descriptor: u8, fields:
 pub enum Performative<'a> {
     Open(Open<'a>),
     Begin { next_outgoing_id: u32, incoming_window: u32 },
-    Attach(Attach<'a>),
+    Attach(Box<Attach<'a>>),
     Flow(Flow),
     Transfer(Transfer<'a>),
     Disposition(Disposition),
@@ -101,18 +97,8 @@ pub struct Open<'a> {
     pub hostname: &'a [u8],
     pub max_frame_size: u32,
     pub idle_timeout_ms: u32,
-}
-
-pub struct Attach<'a> {
-    pub name: &'a [u8],
-    pub handle: u32,
-    /// The client receives on this link.
-    pub receives: bool,
-    /// The client asked for every delivery to come settled.
-    pub presettled: bool,
-    pub source: Terminus<'a>,
-    pub target: Terminus<'a>,
-    pub initial_delivery_count: u32,
+    /// No other connection may have this container's name, which is then a JMS client id.
+    pub is_sole: bool,
 }
 
 pub struct Flow {
@@ -128,6 +114,8 @@ pub struct Flow {
 pub struct Transfer<'a> {
     pub handle: u32,
     pub delivery_id: Option<u32>,
+    pub format: u32,
+    pub state: State,
     pub settled: bool,
     pub more: bool,
     pub aborted: bool,
@@ -139,20 +127,7 @@ pub struct Disposition {
     pub first: u32,
     pub last: u32,
     pub settled: bool,
-    /// The descriptor of the delivery state.
-    pub state: Option<u8>,
-}
-
-fn optional(item: Item) -> Result<Option<u32>, Malformed> {
-    if item.is_null() { Ok(None) } else { required(item).map(Some) }
-}
-
-fn required(item: Item) -> Result<u32, Malformed> {
-    item.unsigned().and_then(|number| number.try_into().ok()).ok_or(Malformed)
-}
-
-fn flag(item: Item) -> bool {
-    item.boolean() == Some(true)
+    pub state: State,
 }
 
 impl<'a> Performative<'a> {
@@ -168,7 +143,7 @@ impl<'a> Performative<'a> {
                     incoming_window: required(window)?,
                 }
             }
-            ATTACH => Self::Attach(Attach::read(list)?),
+            ATTACH => Self::Attach(Box::new(Attach::read(list)?)),
             FLOW => Self::Flow(Flow::read(list)?),
             TRANSFER => Self::Transfer(Transfer::read(list, reader.0)?),
             DISPOSITION => Self::Disposition(Disposition::read(list)?),
@@ -185,33 +160,15 @@ impl<'a> Performative<'a> {
 
 impl<'a> Open<'a> {
     fn read(list: Item<'a>) -> Result<Self, Malformed> {
-        let [container, hostname, max_frame_size, _, idle_timeout] = list.fields()?;
+        let [container, hostname, max_frame_size, _, idle_timeout, _, _, _, desired] =
+            list.fields()?;
         Ok(Self {
             container: container.bytes().unwrap_or_default(),
             hostname: hostname.bytes().unwrap_or_default(),
             max_frame_size: optional(max_frame_size)?.unwrap_or(u32::MAX),
             idle_timeout_ms: optional(idle_timeout)?.unwrap_or(0),
+            is_sole: symbols(desired).any(|capability| capability == SOLE_CONNECTION.as_bytes()),
         })
-    }
-}
-
-impl<'a> Attach<'a> {
-    fn read(list: Item<'a>) -> Result<Self, Malformed> {
-        let [name, handle, role, settle_mode, _, source, target, _, _, count] = list.fields()?;
-        Ok(Self {
-            name: name.bytes().ok_or(Malformed)?,
-            handle: required(handle)?,
-            receives: role.boolean().ok_or(Malformed)?,
-            presettled: optional(settle_mode)? == Some(1),
-            source: Terminus::read(source)?,
-            target: Terminus::read(target)?,
-            initial_delivery_count: optional(count)?.unwrap_or(0),
-        })
-    }
-
-    /// The broker's end of the link.
-    pub fn node(&self) -> Terminus<'a> {
-        if self.receives { self.source } else { self.target }
     }
 }
 
@@ -233,10 +190,13 @@ impl Flow {
 
 impl<'a> Transfer<'a> {
     fn read(list: Item, payload: &'a [u8]) -> Result<Self, Malformed> {
-        let [handle, delivery_id, _, _, settled, more, _, _, _, aborted] = list.fields()?;
+        let [handle, delivery_id, _, format, settled, more, _, state, _, aborted] =
+            list.fields()?;
         Ok(Self {
             handle: required(handle)?,
             delivery_id: optional(delivery_id)?,
+            format: optional(format)?.unwrap_or(0),
+            state: State::read(state)?,
             settled: flag(settled),
             more: flag(more),
             aborted: flag(aborted),
@@ -254,7 +214,7 @@ impl Disposition {
             first,
             last: optional(last)?.unwrap_or(first),
             settled: flag(settled),
-            state: if state.is_null() { None } else { Some(state.composite()?.0) },
+            state: State::read(state)?,
         })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use super::types::{TransactionId, descriptor, flag};
 use crate::market::binary::amqp::{
     Item, Malformed, Put, Reader, code, put_counted, put_descriptor, section,
 };
@@ -11,7 +12,9 @@ pub enum Body<'a> {
     /// Data sections, or a string or binary value. An absent or null body is empty.
     Bytes(Cow<'a, [u8]>),
     List(Item<'a>),
-    Other,
+    /// Any other value.
+    Value(Item<'a>),
+    Sequence,
 }
 
 pub struct Message<'a> {
@@ -22,6 +25,9 @@ pub struct Message<'a> {
     pub reply_to: Option<&'a [u8]>,
     pub correlation_id: Item<'a>,
     pub content_type: Item<'a>,
+    pub content_encoding: Item<'a>,
+    /// The message annotations: a map, or null.
+    pub annotations: Item<'a>,
     /// A map whose entries have all been checked, or null.
     properties: Item<'a>,
     pub body: Body<'a>,
@@ -29,11 +35,13 @@ pub struct Message<'a> {
 
 impl<'a> Message<'a> {
     pub fn read(bytes: &'a [u8]) -> Result<Self, Malformed> {
-        let (mut sections, mut durable, mut standard) = (Reader(bytes), false, [Item::NULL; 7]);
+        let (mut sections, mut durable, mut standard) = (Reader(bytes), false, [Item::NULL; 8]);
+        let mut annotations = Item::NULL;
         let (mut properties, mut body) = (Item::NULL, None);
         while !sections.0.is_empty() {
             match sections.composite()? {
                 (section::HEADER, list) => durable = list.fields::<1>()?[0].boolean() == Some(true),
+                (section::MESSAGE_ANNOTATIONS, map) => annotations = map,
                 (section::PROPERTIES, list) => standard = list.fields()?,
                 (section::APPLICATION_PROPERTIES, map) if !map.is_null() => {
                     map.elements()?.try_for_each(|item| item.map(drop))?;
@@ -45,14 +53,16 @@ impl<'a> Message<'a> {
                 },
                 (section::VALUE, list) if list.is_list() => body = Some(Body::List(list)),
                 (section::VALUE, value) if !value.is_null() => {
-                    body =
-                        Some(value.bytes().map_or(Body::Other, |bytes| Body::Bytes(bytes.into())));
+                    body = Some(
+                        value.bytes().map_or(Body::Value(value), |bytes| Body::Bytes(bytes.into())),
+                    );
                 }
-                (section::SEQUENCE, _) => body = Some(Body::Other),
+                (section::SEQUENCE, _) => body = Some(Body::Sequence),
                 _ => {}
             }
         }
-        let [message_id, _, to, subject, reply_to, correlation_id, content_type] = standard;
+        let [message_id, _, to, subject, reply_to, correlation_id, content_type, content_encoding] =
+            standard;
         let [to, subject, reply_to] = [to, subject, reply_to].map(Item::bytes);
         let body = body.unwrap_or(Body::Bytes(Cow::default()));
         Ok(Self {
@@ -63,6 +73,8 @@ impl<'a> Message<'a> {
             reply_to,
             correlation_id,
             content_type,
+            content_encoding,
+            annotations,
             properties,
             body,
         })
@@ -70,8 +82,35 @@ impl<'a> Message<'a> {
 
     /// The application properties.
     pub fn properties(&self) -> impl Iterator<Item = (&'a [u8], Item<'a>)> + use<'a> {
-        let mut items = self.properties.elements().into_iter().flatten().flatten();
-        std::iter::from_fn(move || Some((items.next()?.bytes().unwrap_or_default(), items.next()?)))
+        self.properties.entries()
+    }
+}
+
+/// What a message to the transaction coordinator asks for.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Control {
+    /// With a global id, the transaction would be part of a distributed one.
+    Declare {
+        has_global_id: bool,
+    },
+    Discharge {
+        id: TransactionId,
+        fail: bool,
+    },
+}
+
+impl Control {
+    pub fn read(message: &Message) -> Result<Self, Malformed> {
+        let Body::Value(value) = message.body else { return Err(Malformed) };
+        let (descriptor, list) = value.composite()?;
+        let [id, fail] = list.fields()?;
+        match descriptor {
+            descriptor::DECLARE => Ok(Self::Declare { has_global_id: !id.is_null() }),
+            descriptor::DISCHARGE => {
+                Ok(Self::Discharge { id: TransactionId::read(id), fail: flag(fail) })
+            }
+            _ => Err(Malformed),
+        }
     }
 }
 

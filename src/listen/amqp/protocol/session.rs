@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
+use super::attach::{Attach, SettleMode};
+use super::event::{Event, Head};
 use super::frame::{self, Disposition, Flow, put_frame, put_performative};
-use super::{Event, LinkId, Settlement};
+use super::types::{LinkId, Outcome, Settlement};
 use crate::market::binary::amqp::{Put, code};
 
 /// The broker's own windows never close: TCP holds back a client that must wait.
@@ -23,11 +25,48 @@ pub struct Link {
     pub credit: u32,
     pub drain: bool,
     pub partial: Option<Partial>,
+    /// The client wants no message settled in advance.
+    pub wants_unsettled: bool,
+    /// The largest message that the client takes.
+    pub max_message_size: u64,
+    default_outcome: Outcome,
+    /// Set while the link holds its name against others of the connection.
+    pub name: Option<Box<[u8]>>,
+    pub withheld: Option<Box<Withheld>>,
+}
+
+/// The broker's attach, in both forms, while it is not yet known whether the link can be had.
+pub struct Withheld {
+    pub acceptance: Vec<u8>,
+    pub refusal: Vec<u8>,
+}
+
+impl Link {
+    pub fn new(id: LinkId, attach: &Attach) -> Self {
+        Self {
+            id,
+            outgoing: attach.receives,
+            detaching: false,
+            delivery_count: if attach.receives { 0 } else { attach.initial_delivery_count },
+            credit: 0,
+            drain: false,
+            partial: None,
+            wants_unsettled: attach.settle_mode == SettleMode::Unsettled,
+            max_message_size: if attach.max_message_size == 0 {
+                u64::MAX
+            } else {
+                attach.max_message_size
+            },
+            default_outcome: attach.source.default_outcome(),
+            name: None,
+            withheld: None,
+        }
+    }
 }
 
 /// The frames so far of a message that came split.
 pub struct Partial {
-    pub unsettled: Option<u32>,
+    pub head: Head,
     pub bytes: Vec<u8>,
 }
 
@@ -44,6 +83,8 @@ pub struct Session {
     /// The most payload in one outgoing frame.
     frame_room: usize,
     pub links: HashMap<u32, Link>,
+    /// The broker has ended the session, and the client has not yet.
+    pub ending: bool,
     pub next_incoming_id: u32,
     next_outgoing_id: u32,
     /// Frames that the client will still take.
@@ -74,9 +115,29 @@ impl Session {
         self.remainder.as_ref().is_some_and(|remainder| remainder.handle == handle)
     }
 
-    pub fn forget(&mut self, link: LinkId) {
-        self.remainder.take_if(|remainder| remainder.handle == link.handle);
+    /// The bytes of the message that the window closed on, if there is one.
+    #[inline]
+    pub fn unsent_bytes(&self) -> usize {
+        self.remainder.as_ref().map_or(0, |remainder| remainder.bytes.len())
+    }
+
+    /// Drops all that is under way, and returns the links.
+    pub fn clear(&mut self) -> impl Iterator<Item = Link> + use<> {
+        self.remainder = None;
+        self.unsettled.clear();
+        std::mem::take(&mut self.links).into_values()
+    }
+
+    /// Drops what is under way on a link, and returns how many unsent bytes that frees.
+    pub fn forget(&mut self, link: LinkId) -> usize {
+        let remainder = self.remainder.take_if(|remainder| remainder.handle == link.handle);
         self.unsettled.retain(|_, (owner, _)| *owner != link);
+        remainder.map_or(0, |remainder| remainder.bytes.len())
+    }
+
+    /// Stops listening for the outcomes of a link's receipts below `first_kept`.
+    pub fn forget_receipts(&mut self, link: LinkId, first_kept: u64) {
+        self.unsettled.retain(|_, (owner, receipt)| *owner != link || *receipt >= first_kept);
     }
 
     /// Tells the client this session's numbers, and those of the link with `handle`.
@@ -85,7 +146,9 @@ impl Session {
         fields[..4].copy_from_slice(
             &[self.next_incoming_id, WINDOW, self.next_outgoing_id, WINDOW].map(Put::Uint),
         );
-        if let Some(link) = handle.and_then(|handle| self.links.get(&handle)) {
+        if let Some(link) =
+            handle.and_then(|handle| self.links.get(&handle)).filter(|link| link.withheld.is_none())
+        {
             fields[4..7].copy_from_slice(
                 &[link.id.handle, link.delivery_count, link.credit].map(Put::Uint),
             );
@@ -176,18 +239,16 @@ impl Session {
         events: &mut Vec<Event>,
     ) {
         let Disposition { from_receiver, first, last, settled, state } = *disposition;
-        let has_outcome = matches!(state, Some(frame::ACCEPTED..=frame::MODIFIED));
-        if !from_receiver || !(settled || has_outcome) {
+        if !from_receiver || !(settled || state.outcome.is_some()) {
             return;
         }
-        // Clients release what they had fetched ahead when they stop. Nobody has dealt with that.
-        let given_back = matches!(state, Some(frame::RELEASED | frame::MODIFIED));
         let start = self
             .next_delivery
             .saturating_sub((self.next_delivery as u32).wrapping_sub(first).into());
         let range = start..=start + u64::from(last.wrapping_sub(first));
         for (_, (link, receipt)) in self.unsettled.extract_if(range, |_, _| true) {
-            events.extend((!given_back).then_some(Event::Acknowledged { link, receipt }));
+            let outcome = state.outcome.unwrap_or_else(|| self.links[&link.handle].default_outcome);
+            events.push(Event::Settled { link, receipt, outcome, transaction: state.transaction });
         }
         if !settled {
             let fields = [Put::Bool(false), Put::Uint(first), Put::Uint(last), Put::Bool(true)];

@@ -1,7 +1,9 @@
 use proptest::prelude::*;
 
 use super::frame::{self, Frame, Open, Performative, put_frame, put_performative};
+use super::types::descriptor;
 use super::*;
+use crate::market::binary::amqp::Put;
 use crate::market::binary::amqp::Put::{Bool, Composite, Null, Uint};
 
 const MAX_MESSAGE_SIZE: usize = 3000;
@@ -17,7 +19,7 @@ fn begin(window: u32) -> Vec<u8> {
 }
 
 fn attach(handle: u32, receives: bool) -> Vec<u8> {
-    let source = Composite(frame::SOURCE, &[Put::String(b"md.IBM")]);
+    let source = Composite(descriptor::SOURCE, &[Put::String(b"md.IBM")]);
     performative(
         frame::ATTACH,
         &[Put::String(b"same-name"), Uint(handle), Bool(receives), Null, Null, source],
@@ -54,13 +56,19 @@ struct Broker {
     engine: Engine,
     links: Vec<LinkId>,
     messages: Vec<Vec<u8>>,
-    receipts: Vec<u64>,
+    receipts: Vec<(u64, Outcome)>,
     faults: Vec<Condition>,
 }
 
 impl Broker {
     fn after(frames: &[Vec<u8>]) -> Self {
-        let open = Open { container: b"", hostname: b"", max_frame_size: 512, idle_timeout_ms: 0 };
+        let open = Open {
+            container: b"",
+            hostname: b"",
+            max_frame_size: 512,
+            idle_timeout_ms: 0,
+            is_sole: false,
+        };
         let engine = Engine::new(Vec::new(), "test", &open, MAX_MESSAGE_SIZE);
         let mut broker =
             Self { engine, links: vec![], messages: vec![], receipts: vec![], faults: vec![] };
@@ -78,12 +86,15 @@ impl Broker {
                         self.engine.accept(link, &attach, None);
                         self.links.push(link);
                     }
-                    Event::Message { bytes, .. } => self.messages.push(bytes.into()),
-                    Event::Acknowledged { receipt, .. } => self.receipts.push(receipt),
-                    Event::Detached(_, fault) => {
-                        self.faults.extend(fault.map(|fault| fault.condition))
+                    Event::Message(message) => self.messages.push(message.bytes.into()),
+                    Event::Settled { receipt, outcome, .. } => {
+                        self.receipts.push((receipt, outcome))
                     }
-                    Event::Credit(_) | Event::Closed => {}
+                    Event::Detached { link, closed } => {
+                        self.engine.confirm_detach(link, closed, None)
+                    }
+                    Event::Oversize(_, fault) => self.faults.push(fault.condition),
+                    Event::Ended(_) | Event::Credit(_) | Event::Closed => {}
                 }
             }
         }
@@ -166,18 +177,19 @@ fn unfinished_messages_are_limited_over_all_links() {
 }
 
 #[test]
-fn released_messages_are_not_acknowledged() {
+fn each_receipt_comes_back_once_with_its_outcome() {
     let mut broker = Broker::after(&[begin(100), attach(0, true), flow(0, 100, 0, 10, false)]);
     (10..15).for_each(|receipt| {
         broker.engine.send(broker.links[0], Settlement::Receipt(receipt), b"x")
     });
     let frames = [
-        disposition(3, 3, frame::RELEASED),
-        disposition(1, 2, frame::ACCEPTED),
-        disposition(0, 4, frame::ACCEPTED),
+        disposition(3, 3, descriptor::RELEASED),
+        disposition(1, 2, descriptor::ACCEPTED),
+        disposition(0, 4, descriptor::ACCEPTED),
     ];
     broker.feed(&frames.concat()).unwrap();
-    assert_eq!(broker.receipts, [11, 12, 10, 14]);
+    let accepted = [11, 12, 10, 14].map(|receipt| (receipt, Outcome::Accepted));
+    assert_eq!(broker.receipts, [&[(13, Outcome::Released)], &accepted[..]].concat());
 }
 
 #[test]
@@ -253,7 +265,7 @@ proptest! {
             transfer(1, true, b"a"),
             flow(2, 9, 1, 5, true),
             transfer(1, false, b"b"),
-            disposition(0, 1, frame::ACCEPTED),
+            disposition(0, 1, descriptor::ACCEPTED),
             performative(frame::DETACH, &[Uint(0)]),
             performative(frame::END, &[]),
         ]

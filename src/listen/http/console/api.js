@@ -53,18 +53,20 @@ export const get = (path, query) => call("GET", path, query);
  * @param {"POST" | "DELETE"} change.method
  * @param {string} change.collection
  * @param {string} change.name
+ * @param {string} [change.target] What it acts on, in words, if `name` does not say.
+ * @param {Query} [change.query]
  * @param {string} [change.question] Asked first.
  * @param {(answer: Report) => [import("./dom.js").Tone, string]} change.outcome
  */
-export function action({ label, method, collection, name, question, outcome }) {
+export function action({ label, method, collection, name, target, query, question, outcome }) {
   const act = () => {
     if (question && !confirm(question)) return;
-    call(method, `${collection}/${encodeURIComponent(name)}`).then(
+    call(method, `${collection}/${encodeURIComponent(name)}`, query).then(
       (answer) => notify(...outcome(answer)),
       (error) => notify("bad", error.message),
     );
   };
-  return button(label, act, name);
+  return button(label, act, target ?? name);
 }
 
 /**

@@ -95,27 +95,67 @@ export const sessions = () =>
       }),
   );
 
+const DEAD = "$QUEUE.dead";
+
+/** @param {Report} durable */
+function subscribers({ subscribers: connected, name }) {
+  if (connected === 0) return name === DEAD ? "–" : badge("warn", "away");
+  return badge("good", connected === 1 ? "connected" : `${count(connected)} connected`);
+}
+
+/** @param {Report} durable */
+function moveBack({ name, dead_letters, backlog }) {
+  const whose = name === DEAD ? "all dead letters" : `the dead letters of ${name}`;
+  return (
+    (name === DEAD ? backlog : dead_letters) > 0 &&
+    action({
+      label: "Retry",
+      method: "POST",
+      collection: "dead-letters",
+      name: "retry",
+      target: whose,
+      query: { from: name === DEAD ? undefined : name },
+      question: `Move ${whose} back, to be delivered again?`,
+      outcome: ({ moved, left }) =>
+        left
+          ? ["warn", `Moved ${count(moved)} back. ${count(left)} have nowhere to go back to.`]
+          : ["good", `Moved ${count(moved)} back.`],
+    })
+  );
+}
+
+/** @param {Report} durable */
+function remove({ name, queue }) {
+  const what = `the ${queue ? "queue" : "durable"} ${name}`;
+  return action({
+    label: "Delete",
+    method: "DELETE",
+    collection: "durables",
+    name,
+    question: `Delete ${what} for good, with the messages that it keeps?`,
+    outcome: () => ["good", `Deleted ${what}.`],
+  });
+}
+
 export const durables = () =>
   list(
-    "Durable subscriptions",
+    "Durable subscriptions and queues",
     "durables",
-    "There is no durable subscription.",
+    "There is no durable subscription and no queue.",
     [
-      ["Name", (d) => el("div", d.name, el("small", d.owner)), "name"],
-      ["Subscriber", (d) => (d.connected ? badge("good", "connected") : badge("warn", "away"))],
-      ["Pattern", (d) => el("code", d.pattern), "name"],
+      ["Name", (d) => el("div", d.name, el("small", d.queue ? "queue" : d.owner)), "name"],
+      ["Subscriber", subscribers],
+      [
+        "Pattern",
+        (d) => !d.queue && el("div", el("code", d.pattern), d.selector && el("small", d.selector)),
+        "name",
+      ],
       ["Backlog", (d) => count(d.backlog), "number"],
+      ["Unacknowledged", (d) => count(d.unacknowledged), "number"],
       ["Oldest", (d) => (d.oldest_age_ms === null ? "–" : duration(d.oldest_age_ms)), "number"],
+      ["Dead letters", (d) => trouble(d.name === DEAD ? d.backlog : d.dead_letters), "number"],
     ],
-    ({ name }) =>
-      action({
-        label: "Delete",
-        method: "DELETE",
-        collection: "durables",
-        name,
-        question: `Delete the durable ${name} for good, with the messages that it keeps?`,
-        outcome: () => ["good", `Deleted the durable ${name}.`],
-      }),
+    (durable) => el("div.row.end", moveBack(durable), remove(durable)),
   );
 
 export const instances = () =>

@@ -1,5 +1,7 @@
 //! The journal with damaged files and a disk that fails.
 
+use std::io::ErrorKind;
+
 use proptest::prelude::*;
 
 use super::Got::{Fresh, Lost, Repeat};
@@ -85,7 +87,8 @@ fn no_flipped_byte_in_any_file_loses_a_message_silently() {
                 files.iter().for_each(|(bytes, name)| copy.0.lock().put(name, bytes));
                 copy.0.lock().put(name, &flipped);
                 let Ok(mut rig) = Rig::open(&copy, None) else {
-                    assert!((8..12).contains(&at), "only the version may stop a start");
+                    let is_segment_version = name.ends_with(".journal") && (8..12).contains(&at);
+                    assert!(is_segment_version, "nothing else may stop a start");
                     continue;
                 };
                 let got = rig.drain(even);
@@ -115,21 +118,67 @@ fn a_torn_tail_is_cut_off_and_is_no_loss() {
 
 #[test]
 fn a_newer_format_is_refused_by_name_and_left_alone() {
-    for name in [&*log::file_name(1), "durables.a", "durables.b"] {
+    for names in [&[&*log::file_name(1)][..], &copies::NAMES] {
         let disk = filled(2).0.close();
-        let mut bytes = disk.0.lock().contents(name);
-        bytes[8] = 2;
-        disk.0.lock().put(name, &bytes);
+        let mut bytes = disk.0.lock().contents(names[0]);
+        bytes[8] = 3;
+        names.iter().for_each(|name| disk.0.lock().put(name, &bytes));
         let error = Rig::open(&disk, None).err().unwrap().to_string();
-        assert!(error.contains(name) && error.contains("version 2"), "{error}");
-        assert_eq!(disk.0.lock().contents(name), bytes);
+        assert!(error.contains(names[0]) && error.contains("version 3"), "{error}");
+        assert!(names.iter().all(|name| disk.0.lock().contents(name) == bytes));
     }
+}
+
+#[test]
+fn a_flipped_bit_in_the_version_of_one_catalog_copy_is_mended() {
+    for name in copies::NAMES {
+        let (rig, [even, _]) = filled(2);
+        let disk = rig.close();
+        let mut bytes = disk.0.lock().contents(name);
+        bytes[8] ^= 4;
+        disk.0.lock().put(name, &bytes);
+        assert_eq!(Rig::open(&disk, None).unwrap().drain(even), [Fresh(0x1100)]);
+        assert!(copies::decode(&disk.0.lock().contents(name)).is_some());
+    }
+}
+
+#[test]
+fn a_durable_that_cannot_be_saved_is_ended_and_nothing_for_it_is_confirmed() {
+    let mut rig = Rig::open(&Disk::new(1), None).unwrap();
+    rig.disk.0.lock().capacity = Some(0);
+    let id = rig.journal.create(named("new")).unwrap();
+    let (tell, told) = mpsc::channel();
+    let reader = rig.journal.attach(id, Membership::default(), Arc::new(tell)).unwrap();
+    assert!(rig.publish(&[id], 0).is_err());
+    assert_eq!(told.try_recv(), Ok(Some(Ended::Unsaved(AppendError::DiskFull))));
+    assert!(!reader.is_ready() && rig.journal.durables().is_empty());
+
+    rig.disk.0.lock().capacity = None;
+    rig.settle();
+    let id = rig.journal.create(named("new")).unwrap();
+    assert_eq!(rig.publish(&[id], 1), Ok(()));
+}
+
+#[test]
+fn a_duplicate_of_a_message_that_was_not_stored_is_not_confirmed() {
+    let (mut rig, [id]) = Rig::with_durables(None);
+    let message_id = Some(MessageId::new(b"orders", b"7"));
+    let append =
+        Append { durables: &[id], body: &body(0, 100), id: message_id, ..Append::default() };
+    for token in 0..2 {
+        rig.journal.append(append, WhenFull::Refuse, rig.now, token).unwrap();
+    }
+    rig.disk.0.lock().failures_per_thousand = 1000;
+    rig.step();
+    assert_eq!(rig.answers.try_iter().filter(|answer| answer.1.is_err()).count(), 2);
+    rig.disk.0.lock().failures_per_thousand = 0;
+    assert_eq!(rig.store(append, 2), Ok(Accepted { durables: 1, is_duplicate: false }));
 }
 
 #[test]
 fn messages_without_a_catalog_stop_the_start() {
     let disk = filled(2).0.close();
-    catalog::NAMES.into_iter().for_each(|name| disk.0.lock().put(name, b"spoilt"));
+    copies::NAMES.into_iter().for_each(|name| disk.0.lock().put(name, b"spoilt"));
     assert!(matches!(Rig::open(&disk, None), Err(OpenError::NoCatalog(_))));
 }
 
@@ -152,7 +201,8 @@ fn a_full_disk_refuses_publishers_survives_a_restart_and_drains() {
     let (mut rig, [id]) = Rig::with_durables(None);
     rig.disk.0.lock().capacity = Some(200_000);
     let count = (0..9999).find(|&token| rig.publish(&[id], token).is_err()).unwrap();
-    assert_eq!(rig.publish(&[id], count), Err(AppendError::DiskFull));
+    // The file system claimed to have room, so it is the write that fails.
+    assert_eq!(rig.publish(&[id], count), Err(AppendError::Io(ErrorKind::StorageFull)));
     rig.disk.0.lock().capacity = Some(0);
 
     let mut rig = rig.kill();
@@ -167,12 +217,10 @@ fn a_full_disk_refuses_publishers_survives_a_restart_and_drains() {
 fn at_max_disk_what_fits_is_stored_and_acknowledging_makes_room_at_once() {
     let (mut rig, [forgotten, busy]) = Rig::with_durables(Some(1500));
     rig.publish(&[forgotten], 99).unwrap();
-    for token in 0..20 {
-        rig.journal.append(&[busy], &body(token, 100), 0, token).unwrap();
-    }
-    rig.step();
-    let answers: Vec<_> = rig.answers.try_iter().map(|answer| answer.1).collect();
+    let answers: Vec<_> = (0..20).map(|token| rig.queue(&[busy], token, 100).map(drop)).collect();
     assert_eq!(answers, [vec![Ok(()); 8], vec![Err(AppendError::DiskFull); 12]].concat());
+    rig.step();
+    assert_eq!(rig.answers.try_iter().filter(|answer| answer.1.is_ok()).count(), 8);
     assert_eq!(rig.drain(busy), fresh(0..8));
     rig.publish(&[busy], 20).unwrap();
     assert_eq!(rig.drain(forgotten), [Fresh(99)]);

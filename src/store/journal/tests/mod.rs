@@ -1,14 +1,19 @@
 mod behaviour;
 mod faults;
+mod sharing;
 mod simulation;
+mod transactions;
 
+use std::path::PathBuf;
 use std::sync::mpsc;
-use std::time::Duration;
 
-use super::simulated::Disk;
+use super::member::Taken;
+use super::simulated::{Disk, Polling};
 use super::*;
 
 const SMALL_SEGMENT: u64 = 2048;
+const ID_LIMITS: IdLimits = IdLimits { window_ms: 60_000, max_ids: 100_000 };
+const START: Millis = 1_000_000;
 
 /// A journal on a simulated disk, stepped by hand on a fake clock. Each message's body starts with
 /// its token.
@@ -17,9 +22,9 @@ struct Rig {
     budget: Arc<DiskBudget>,
     journal: Journal<u64>,
     worker: Worker<u64>,
-    answers: mpsc::Receiver<(u64, Result<(), AppendError>)>,
+    answers: mpsc::Receiver<(u64, Result<Accepted, AppendError>)>,
     damage: mpsc::Receiver<Damage>,
-    now: Instant,
+    now: Millis,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,34 +48,55 @@ fn fresh(tokens: impl IntoIterator<Item = u64>) -> Vec<Got> {
     tokens.into_iter().map(Got::Fresh).collect()
 }
 
+fn named(name: &str) -> Definition {
+    Definition { name: name.into(), pattern: ">".into(), ..Definition::default() }
+}
+
+fn sharing() -> Membership {
+    Membership { role: Role::Shares, window: 100, ..Membership::default() }
+}
+
+fn only(wants: impl Fn(u64) -> bool + Send + Sync + 'static) -> Membership {
+    Membership { filter: Some(Arc::new(move |body| wants(token_of(body)))), ..sharing() }
+}
+
+/// A subscriber that passes on all that it is told: `None` for a wake.
+impl Subscriber for mpsc::Sender<Option<Ended>> {
+    fn wake(&self) {
+        self.send(None).ok();
+    }
+
+    fn end(&self, why: Ended) {
+        self.send(Some(why)).ok();
+    }
+}
+
 impl Rig {
     fn open(disk: &Disk, max_disk: Option<u64>) -> Result<Self, OpenError> {
+        Self::open_at(disk, max_disk, START)
+    }
+
+    fn open_at(disk: &Disk, max_disk: Option<u64>, now: Millis) -> Result<Self, OpenError> {
         let budget = Arc::new(DiskBudget::new(PathBuf::new(), max_disk));
-        let ((answer, answers), (report, damage)) = (mpsc::channel(), mpsc::channel());
-        let (journal, worker) = Journal::assemble(
-            Box::new(disk.clone()),
-            SMALL_SEGMENT,
-            budget.clone(),
-            Box::new(move |results| {
+        let (answer, answers) = mpsc::channel();
+        let (report, damage) = mpsc::channel();
+        let callbacks = Callbacks {
+            on_synced: Box::new(move |results: Answers<u64>| {
                 results.into_iter().for_each(|result| answer.send(result).unwrap())
             }),
-            Box::new(move |found| report.send(found).unwrap()),
-        )?;
-        Ok(Self {
-            disk: disk.clone(),
-            budget,
-            journal,
-            worker,
-            answers,
-            damage,
-            now: Instant::now(),
-        })
+            on_damage: Box::new(move |found| report.send(found).unwrap()),
+            label_dead: Box::new(|letter| letter.body.to_vec()),
+        };
+        let folder = Box::new(disk.clone());
+        let (journal, worker) =
+            Journal::assemble(folder, SMALL_SEGMENT, budget.clone(), ID_LIMITS, callbacks, now)?;
+        Ok(Self { disk: disk.clone(), budget, journal, worker, answers, damage, now })
     }
 
     fn with_durables<const N: usize>(max_disk: Option<u64>) -> (Self, [DurableId; N]) {
         let mut rig = Self::open(&Disk::new(1), max_disk).unwrap();
         let ids =
-            std::array::from_fn(|index| rig.journal.create(&format!("d{index}"), "", ">").unwrap());
+            std::array::from_fn(|index| rig.journal.create(named(&format!("d{index}"))).unwrap());
         rig.step();
         (rig, ids)
     }
@@ -79,54 +105,116 @@ impl Rig {
         self.worker.step(self.now);
     }
 
-    /// Runs until the thread would sleep for good.
-    fn settle(&mut self) {
+    /// Lets `time` pass, with a step whenever one is due.
+    fn pass(&mut self, time: Millis) {
+        let end = self.now.saturating_add(time);
         for _ in 0..10_000 {
-            self.now += Duration::from_millis(100);
-            self.step();
-            if self.worker.chores.next_at().is_none()
-                && !self.journal.shared.state.lock().has_work()
-            {
+            let due = self.worker.next_due(&self.journal.shared.state.lock());
+            let Some(due) = due.filter(|&due| due <= end) else {
+                self.now = if time == Millis::MAX { self.now } else { end };
                 return;
-            }
+            };
+            self.now = self.now.max(due);
+            self.step();
         }
         panic!("the journal never goes idle");
     }
 
-    fn publish(&mut self, durables: &[DurableId], token: u64) -> Result<(), AppendError> {
-        self.journal.append(durables, &body(token, 100), 1000 + token, token)?;
+    /// Runs until the thread would sleep for good.
+    fn settle(&mut self) {
+        self.pass(Millis::MAX);
+    }
+
+    /// Appends without a step.
+    fn queue(
+        &self,
+        durables: &[DurableId],
+        token: u64,
+        size: usize,
+    ) -> Result<Position, AppendError> {
+        let append = Append { durables, body: &body(token, size), ..Append::default() };
+        let queued = self.journal.append(append, WhenFull::Refuse, self.now, token);
+        queued.map(|_| self.journal.shared.state.lock().intake.last_appended)
+    }
+
+    fn answer(&mut self, token: u64) -> Result<Accepted, AppendError> {
         self.step();
         let (answered, result) = self.answers.try_recv().unwrap();
         assert_eq!(answered, token);
         result
     }
 
+    /// Appends as the broker does, with a wait for room if that may help.
+    fn store(&mut self, append: Append<'_>, token: u64) -> Result<Accepted, AppendError> {
+        match self.journal.append(append, WhenFull::Wait, self.now, token) {
+            Err(AppendError::NeedsRoom(bytes)) => {
+                self.journal.flush(bytes, token)?;
+                self.answer(token)?;
+                self.journal.append(append, WhenFull::Refuse, self.now, token)?
+            }
+            other => other?,
+        };
+        self.answer(token)
+    }
+
+    fn publish(&mut self, durables: &[DurableId], token: u64) -> Result<(), AppendError> {
+        self.now += 1;
+        self.store(Append { durables, body: &body(token, 100), ..Append::default() }, token)
+            .map(drop)
+    }
+
     fn attach(&self, id: DurableId) -> Reader {
-        self.journal.attach(id, Arc::new(|| ()))
+        self.join(id, Membership::default())
+    }
+
+    fn join(&self, id: DurableId, terms: Membership) -> Reader {
+        self.journal.attach(id, terms, Arc::new(Polling)).unwrap()
+    }
+
+    /// What comes next once the disk has done its part.
+    fn next(&mut self, reader: &Reader) -> Next {
+        for _ in 0..100_000 {
+            match reader.next(u64::MAX, self.now) {
+                Next::Waiting => self.step(),
+                next => return next,
+            }
+        }
+        panic!("the reader waits for ever");
+    }
+
+    #[track_caller]
+    fn take(&mut self, reader: &Reader) -> Taken {
+        match self.next(reader) {
+            Next::Message(taken) => taken,
+            other => panic!("{other:?}"),
+        }
     }
 
     /// Reads all that there is, acknowledging the messages that `acknowledges` picks.
     fn read(&mut self, reader: &Reader, acknowledges: impl Fn(u64) -> bool) -> Vec<Got> {
         let mut got = Vec::new();
-        for _ in 0..1_000_000 {
-            match reader.next(u64::MAX) {
-                Next::Message { position, body, redelivered, .. } => {
+        loop {
+            match self.next(reader) {
+                Next::Message(Taken { receipt, body, redelivered, .. }) => {
                     let token = token_of(&body);
                     got.push(if redelivered { Got::Repeat(token) } else { Got::Fresh(token) });
                     if acknowledges(token) {
-                        reader.acknowledge(position);
+                        reader.settle(receipt, Outcome::Done, self.now);
                     }
                 }
                 Next::Lost(count) => got.push(Got::Lost(count)),
-                Next::Waiting => self.step(),
-                Next::CaughtUp => return got,
+                Next::Waiting | Next::CaughtUp => return got,
             }
         }
-        panic!("the reader never caught up");
     }
 
     fn drain(&mut self, id: DurableId) -> Vec<Got> {
         self.read(&self.attach(id), |_| true)
+    }
+
+    fn drain_dead(&mut self) -> Vec<Got> {
+        self.pass(0);
+        self.journal.id_of(DEAD_QUEUE).map(|dead| self.drain(dead)).unwrap_or_default()
     }
 
     fn close(mut self) -> Disk {
@@ -137,7 +225,7 @@ impl Rig {
 
     /// Starts again without closing.
     fn kill(self) -> Self {
-        Self::open(&self.disk, None).unwrap()
+        Self::open_at(&self.disk, None, self.now).unwrap()
     }
 
     fn segments(&self) -> Vec<String> {

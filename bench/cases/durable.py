@@ -15,12 +15,18 @@ CYCLE = 1000
 """The payloads are the numbers below this, again and again."""
 
 
-def confirm(client: Nats, headers: bytes, window: int, goes_on: Callable[[int], bool]) -> int:
+def confirm(
+    client: Nats,
+    headers: bytes,
+    window: int,
+    goes_on: Callable[[int], bool],
+    subject: bytes = b"orders",
+) -> int:
     """Keeps `window` publishes unanswered while `goes_on(sent)`, and returns how many it sent.
 
     Both servers answer with one JSON object, which has `error` in it if it is a refusal.
     """
-    frames = [pub(b"orders", PAYLOAD % n, client.reply_subject(), headers) for n in range(CYCLE)]
+    frames = [pub(subject, PAYLOAD % n, client.reply_subject(), headers) for n in range(CYCLE)]
     size, ring = len(frames[0]), b"".join(frames * 2)
     sent = answered = 0
     while (more := goes_on(sent)) or answered < sent:

@@ -112,6 +112,18 @@ scenario("a stalled session appears, and is closed", { toml: SMALL_QUEUES }, asy
   await see(".empty", "Nobody subscribes");
 });
 
+scenario("a dead letter is shown, and moved back", {}, async ({ page, feed, open, see }) => {
+  const jobs = feed.subscribe("$SUB.ack=each.$QUEUE.jobs")[Symbol.asyncIterator]();
+  feed.publish("$QUEUE.jobs", "print");
+  await jobs.next();
+  (await jobs.next()).value.respond("+TERM");
+  await open("durables");
+  await see("tr", /\$QUEUE\.dead/);
+  await page.getByRole("button", { name: "Retry the dead letters of $QUEUE.jobs" }).click();
+  await see("#notice", "Moved 1 back");
+  assert.equal((await jobs.next()).value.string(), "print");
+});
+
 scenario("markup shows as text", {}, async ({ broker, page, feed, open, see }) => {
   const subject = `md.${MARKUP}`;
   feed.publish(subject, `{"MdMsgType":"INITIAL","MdSeqNum":1,"<b>":"${MARKUP}","id":9007199254740993}`);

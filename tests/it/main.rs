@@ -11,6 +11,7 @@ mod durable;
 mod flow;
 mod harm;
 mod http;
+mod jms;
 mod nats;
 mod support;
 mod views;

@@ -23,6 +23,10 @@ def equal(actual, expected):
     assert actual == expected, f"\n     got {actual!r}\nexpected {expected!r}"
 
 
+def described(code, *fields):
+    return Described(ulong(code), list(fields))
+
+
 class Feed(Nats):
     """A NATS client that publishes JSON."""
 

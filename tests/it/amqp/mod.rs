@@ -6,25 +6,33 @@ use std::process::Command;
 
 use crate::support::{Broker, Process, passwd, repository};
 
-const PASSWORD: &str = "correct-horse";
+pub const PASSWORD: &str = "correct-horse";
 
 /// `feed` may do anything. `desk` may only subscribe to `TEST.IBM` and fetch a dictionary.
-fn users() -> String {
+pub fn users() -> String {
     let password = format!("password = {:?}", passwd(PASSWORD));
     let rights = r#"subscribe = ["TEST.IBM", "_MDDD.>"]"#;
     format!("[users.feed]\n{password}\n[users.desk]\n{password}\npublish = []\n{rights}")
 }
 
+/// Runs one function of a Python file under `tests/it`.
+pub fn run_python(file: &str, function: &str, broker: &Broker) {
+    start_python(file, function, broker).finish().success();
+}
+
+pub fn start_python(file: &str, function: &str, broker: &Broker) -> Process {
+    // Debian's Python is the one that sees python3-qpid-proton.
+    let mut python = Command::new("/usr/bin/python3");
+    python.arg("-B").arg(repository(&format!("tests/it/{file}.py"))).arg(function);
+    python.args([broker.amqp(), broker.nats()].map(|address| address.port().to_string()));
+    let modules = std::env::join_paths(["", "tests/it/amqp"].map(repository)).unwrap();
+    Process::spawn(python.env("PYTHONPATH", modules).env("TEST_PASSWORD", PASSWORD))
+}
+
 /// Runs one function of a Python file in this folder against a broker with these settings.
 fn scenario(file: &str, name: &str, settings: &str) {
     let broker = Broker::start(settings);
-    // Debian's Python is the one that sees python3-qpid-proton.
-    let mut python = Command::new("/usr/bin/python3");
-    python.arg("-B").arg(repository(&format!("tests/it/amqp/{file}.py"))).arg(name);
-    python.args([broker.amqp(), broker.nats()].map(|address| address.port().to_string()));
-    Process::spawn(python.env("PYTHONPATH", repository("")).env("TEST_PASSWORD", PASSWORD))
-        .finish()
-        .success();
+    run_python(&format!("amqp/{file}"), name, &broker);
     assert!(
         !broker.log().contains(PASSWORD) && !broker.log().contains("panicked"),
         "{}",
@@ -53,11 +61,26 @@ scenarios!(ordinary {
     a_link_without_credit_spills_and_holds_up_no_other: "flow.max_connection_buffer_size = '16KiB'",
     a_drain_is_answered,
     what_cannot_be_served_is_refused_with_a_reason: "limits.max_payload = '64KiB'",
-    a_filter_durability_or_capability_that_is_not_honoured_refuses_the_link,
+    protons_own_selectors_and_durable_subscriptions_work,
     a_bad_frame_closes_only_its_own_connection,
     a_client_that_wants_heartbeats_gets_them,
     a_durable_that_is_taken_over_is_detached,
     only_a_user_with_the_right_gets_in: crate::amqp::users(),
+});
+
+scenarios!(conformance {
+    a_message_that_is_given_back_comes_again_on_its_link,
+    an_update_that_comes_again_out_of_turn_is_followed_by_the_image,
+    a_client_that_never_settles_is_not_held_up,
+    the_content_encoding_is_kept,
+    a_drain_waits_for_the_sessions_window,
+    a_receivers_size_limit_and_settle_mode_are_kept,
+    a_bad_target_is_refused_at_its_attach: crate::amqp::users(),
+    what_a_source_asks_for_is_honoured_or_refused,
+    an_unknown_message_format_is_rejected,
+    a_flow_on_an_unattached_handle_ends_only_its_session,
+    a_repeated_link_name_is_stolen,
+    plain_without_a_first_response_is_challenged: crate::amqp::users(),
 });
 
 scenarios!(stock {

@@ -3,8 +3,8 @@
 import json
 
 from harness import CLOSE, DETACH, HEADER, OPEN, PASSWORD, SCENARIO, URL, Feed, Wire, equal
-from proton import ConnectionException, Delivery, Message, symbol, uint
-from proton.reactor import DurableSubscription, LinkOption, Selector
+from proton import ConnectionException, Delivery, Message, uint
+from proton.reactor import Container, DurableSubscription, Selector
 from proton.utils import BlockingConnection, LinkDetached, SyncRequestResponse
 
 from bench.wire import PATIENCE, pub
@@ -78,8 +78,8 @@ def a_durable_keeps_what_was_not_accepted():
     equal(take(receiver)[1], 1)
     receiver.accept()
     equal(take(receiver)[1], 2)
-    receiver.release(delivered=False)
     equal(take(receiver)[1], 3)
+    receiver.fetcher.unsettled.rotate()
     receiver.accept()
     connection.close()
     sender.send(Message(body="4", durable=True))
@@ -167,19 +167,25 @@ def what_cannot_be_served_is_refused_with_a_reason():
     equal(sender.send(Message(address="a", body="")).remote_state, Delivery.ACCEPTED)
 
 
-def a_filter_durability_or_capability_that_is_not_honoured_refuses_the_link():
-    class Capability(LinkOption):
-        def apply(self, link):
-            link.source.capabilities.put_object(symbol("queue"))
+def protons_own_selectors_and_durable_subscriptions_work():
+    def subscribe():
+        options = [DurableSubscription(), Selector("Desk = 'fx'")]
+        container = Container()
+        container.container_id = "back-office"
+        connection = connect(container=container)
+        return connection, connection.create_receiver("orders", name="fx", options=options)
 
-    connection = connect()
-    for option, cause in (
-        (Selector("region = 'EU'"), "selector"),
-        (DurableSubscription(), "durable"),
-        (Capability(), "queue"),
-    ):
-        refusal = failure(LinkDetached, lambda o=option: connection.create_receiver("a", options=o))
-        assert "not-implemented" in refusal and cause in refusal, refusal
+    subscribe()[0].close()
+    sender = connect().create_sender("orders")
+    for desk in ("rates", "fx", "fx"):
+        sender.send(Message(body=desk, durable=True, properties={"Desk": desk}))
+    connection, receiver = subscribe()
+    equal(receiver.receive().body, b"fx")
+    receiver.close()
+    connection.close()
+    _, receiver = subscribe()
+    sender.send(Message(body="after the end", durable=True, properties={"Desk": "fx"}))
+    equal(receiver.receive().body, b"after the end")
 
 
 def a_bad_frame_closes_only_its_own_connection():
@@ -217,7 +223,8 @@ def only_a_user_with_the_right_gets_in():
     assert "unauthorized" in failure(
         LinkDetached, lambda: connection.create_receiver("TEST.SECRET")
     )
-    forged = connection.create_sender("TEST.IBM").send(quote("INITIAL", 1), error_states=[])
+    forged = Message(address="TEST.IBM", body=quote("INITIAL", 1).body)
+    forged = connection.create_sender(None).send(forged, error_states=[])
     equal(forged.remote_state, Delivery.REJECTED)
     Feed("feed").publish("TEST.IBM", "INITIAL", 2)
     equal(take(receiver)[1]["MdSeqNum"], 2)

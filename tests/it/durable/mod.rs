@@ -3,7 +3,9 @@
 mod crash;
 mod delivery;
 mod fixture;
+mod queues;
 mod storage;
+pub mod work;
 
 use std::path::{Path, PathBuf};
 

@@ -100,7 +100,7 @@ fn a_torn_tail_is_cut_off() {
 #[test]
 fn a_file_of_a_newer_format_stops_the_start_by_name() {
     let (broker, file) = three_stored(Broker::stop);
-    edit(&file, |bytes| bytes[8] = 2);
+    edit(&file, |bytes| bytes[8] = 3);
     let error = Process::spawn(&mut broker.serve_command()).finish().failure();
     assert!(error.contains(file.to_str().unwrap()) && error.contains("newer"), "{error}");
 }

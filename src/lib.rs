@@ -46,6 +46,7 @@ pub mod fuzz;
 mod listen;
 mod log;
 mod market;
+mod nkey;
 mod server;
 mod settings;
 mod short;

@@ -16,6 +16,8 @@ pub const DEFAULT_VPN: &str = "default";
 pub struct Settings {
     /// This node, and its cache instance. One subject token.
     pub name: String,
+    /// `HOST:PORT` at which clients reach the NATS listener, for the other nodes to tell theirs.
+    pub advertise: Option<String>,
     pub data_dir: PathBuf,
     /// Permits listening beyond loopback with no users.
     pub allow_anonymous: bool,
@@ -39,6 +41,7 @@ impl Default for Settings {
         let host = rustix::system::uname().nodename().to_string_lossy().replace('.', "-");
         Self {
             name: host,
+            advertise: None,
             data_dir: "tickwell-data".into(),
             allow_anonymous: false,
             save_interval: Duration::from_secs(60),
@@ -313,6 +316,9 @@ impl Default for Cache {
     }
 }
 
+/// The default of [`Bus::timeout`].
+pub const USUAL_TIMEOUT: Duration = Duration::from_secs(3);
+
 /// The link to a NATS cluster.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Bus {
@@ -320,11 +326,20 @@ pub struct Bus {
     pub servers: Vec<Secret>,
     /// Carried both ways. `config` defaults it to the caches' subjects.
     pub subjects: Vec<String>,
+    /// The bus's JetStream keeps their persistent messages, durables and queues.
+    pub replicated: Vec<String>,
+    pub replicas: u64,
+    /// A node that is not heard for this long is taken for lost. The other waits go by it.
+    pub timeout: Duration,
+    /// For one address of one server, from the first packet to the accepted login.
+    pub connect_timeout: Duration,
     pub user: Option<String>,
     pub password: Option<Secret>,
     pub token: Option<Secret>,
     /// A NATS `.creds` file.
     pub credentials: Option<PathBuf>,
+    /// A file with the seed of a user's nkey.
+    pub nkey: Option<PathBuf>,
     /// PEM files: the authority to trust, and this node's client certificate with its key.
     pub tls_ca: Option<PathBuf>,
     pub tls_cert: Option<PathBuf>,

@@ -10,12 +10,12 @@ use serde::Deserialize;
 
 use super::access::Rights;
 use super::connection::Connection;
-use super::durable::{Answer, Unit};
+use super::durable::{Answer, Replicas, Unit};
 use super::headers::Instructions;
 use super::monitor::Counter;
 use super::outbound::{Held, Outbound};
 use super::outbox::{SessionKey, SlowBacklog, Touched};
-use super::parcel::ItemKind;
+use super::parcel::{ItemKind, Notes};
 use super::record::{Message, Record, Records};
 use super::refusal::Refusal;
 use super::remote::Arrival;
@@ -84,7 +84,11 @@ impl Batch<'_, '_> {
             vpn.routing.run(&vpn.routing.routes.read(), touched, |router| {
                 router.fanout.is_careful = aftermath.is_careful;
                 let rights = connection.account.rights.load();
-                let carrier = vpn.routing.carrier.get().filter(|_| !connection.hello.is_bus);
+                let carrier = router.routing.carrier.get();
+                let is_bus = connection.hello.is_bus;
+                router.fanout.groups_via =
+                    carrier.map(|bus| &**bus).filter(|bus| is_bus || bus.serves_groups());
+                let carrier = carrier.filter(|_| !is_bus);
                 let outbound =
                     carrier.map(|bus| Outbound::new(&**bus, connection.id, aftermath.held));
                 let mut batch = Batch {
@@ -209,7 +213,7 @@ impl Batch<'_, '_> {
         if !message.reply.is_empty() && self.connection.no_responders.load(Relaxed) {
             self.check_responders(message);
         }
-        self.pass_on(message, instructions);
+        self.pass_on(message, instructions, None);
         Ok(())
     }
 
@@ -222,21 +226,44 @@ impl Batch<'_, '_> {
             return Ok(());
         };
         let published = self.router.miss(message.subject, outbound.next_published());
-        outbound.add(ItemKind::Refused, Message::new(message.subject, &[]), published);
+        outbound.add(
+            ItemKind::Refused,
+            Message::new(message.subject, &[]),
+            published,
+            Notes::default(),
+        );
         Err(refusal)
     }
 
-    /// As [`Router::pass_on`], and to the bus if that carries the message.
-    fn pass_on(&mut self, message: Message<'_>, instructions: Instructions) -> bool {
-        let mut outbound = self.outbound.as_mut().filter(|to| to.carrier.carries(message.subject));
-        if let Some(outbound) = &mut outbound {
-            self.router.published = Some(outbound.next_published());
+    /// As [`Router::pass_on`], and to the bus if that carries the message, or if it answers a request
+    /// that came from there. The other nodes answer `question` with how many durables they have for it.
+    fn pass_on(
+        &mut self,
+        message: Message<'_>,
+        instructions: Instructions,
+        question: Option<u64>,
+    ) -> bool {
+        let Some(outbound) = &mut self.outbound else {
+            return self.router.pass_on(message, instructions);
+        };
+        if !outbound.carrier.carries(message.subject) {
+            if outbound.carrier.owes_reply(&message) {
+                let published = outbound.next_published();
+                outbound.add(ItemKind::Reply, message, published, Notes::default());
+            }
+            return self.router.pass_on(message, instructions);
         }
+        let fanout = &self.router.fanout;
+        let has_served_groups = fanout.groups_via.is_none() && fanout.audience.has_groups();
+        self.router.published = Some(outbound.next_published());
         let accepted = self.router.pass_on(message, instructions);
-        if let Some(outbound) = outbound
-            && let Some(published) = self.router.published.take()
-        {
-            outbound.add(ItemKind::Carried, message, published);
+        if let Some(published) = self.router.published.take() {
+            outbound.add(
+                ItemKind::Carried,
+                message,
+                published,
+                Notes { question, has_served_groups },
+            );
         }
         accepted
     }
@@ -256,8 +283,17 @@ impl Batch<'_, '_> {
         let reply = if instructions.persistent { std::mem::take(&mut message.reply) } else { &[] };
         let answer = Answer::new(self.reply_path(reply));
         let is_bus = self.connection.hello.is_bus;
-        let when_full =
-            if instructions.persistent && !is_bus { WhenFull::Wait } else { WhenFull::Refuse };
+        let replicas = self.vpn.durables.replicas_of(message.subject).filter(|_| !is_bus);
+        if let Some(replicas) = replicas {
+            if let Err(refusal) = replicas.admit(&message) {
+                return self.refuse_stored(&answer, message.subject, refusal);
+            } else if is_queue(message.subject) {
+                self.replicate(&**replicas, message, answer);
+                return Ok(());
+            }
+        }
+        let may_wait = instructions.persistent && !is_bus && replicas.is_none();
+        let when_full = if may_wait { WhenFull::Wait } else { WhenFull::Refuse };
         let Router { fanout, scratch, .. } = &mut *self.router;
         scratch.spare.clear();
         Record::live(message).put(&mut scratch.spare);
@@ -278,21 +314,47 @@ impl Batch<'_, '_> {
                 self.vpn.durables.note_loss(&message);
                 self.connection.count_refusal(message.subject, &refusal);
             }
-            Err(refusal) if !reply.is_empty() => {
-                self.refuse(&answer, message.subject, &refusal);
-                return Ok(());
-            }
-            Err(refusal) => return Err(refusal),
+            Err(refusal) => return self.refuse_stored(&answer, message.subject, refusal),
+        }
+        if let Some(replicas) = replicas {
+            // The journal's memory of ids only spares subscribers a repeat: the first copy may have
+            // failed to reach the bus.
+            self.replicate(&**replicas, message, answer.clone());
         }
         if !is_duplicate {
-            if !is_queue(message.subject) && !self.pass_on(message, instructions) {
+            let remote = self
+                .vpn
+                .remote
+                .get()
+                .filter(|_| !is_bus && !reply.is_empty() && replicas.is_none());
+            let question = remote.and_then(|remote| remote.ask_peers(message.subject, &answer));
+            if !is_queue(message.subject) && !self.pass_on(message, instructions, question) {
                 answer.turn_away();
             }
         } else if let Some(published) = self.router.published {
             // The node that it came from took it for new.
             self.router.miss(message.subject, published);
         }
-        answer.release(&mut self.router.fanout.touched);
+        answer.release_in(&mut self.router.fanout.touched);
+        Ok(())
+    }
+
+    fn replicate(&mut self, replicas: &dyn Replicas, message: Message<'_>, answer: Arc<Answer>) {
+        replicas.store(message, answer, self.router.now());
+        self.router.fanout.touched.journal_is_behind |= replicas.is_behind();
+    }
+
+    /// A publisher that waits for an answer gets the refusal there, and any other as an error.
+    fn refuse_stored(
+        &mut self,
+        answer: &Answer,
+        subject: &[u8],
+        refusal: Refusal,
+    ) -> Result<(), Refusal> {
+        if !answer.reply.is_awaited() {
+            return Err(refusal);
+        }
+        self.refuse(answer, subject, &refusal);
         Ok(())
     }
 
@@ -359,7 +421,7 @@ impl Batch<'_, '_> {
                 let instructions =
                     Instructions::read(message.headers, true).unwrap_or(Instructions::NONE);
                 if self.check_crossing(&message).is_ok() {
-                    self.pass_on(message, instructions);
+                    self.pass_on(message, instructions, None);
                 }
             }
             self.router.fanout.touched.work.add_lookups(1);
@@ -370,7 +432,7 @@ impl Batch<'_, '_> {
                 return;
             }
         }
-        answer.release(&mut self.router.fanout.touched);
+        answer.release_in(&mut self.router.fanout.touched);
     }
 
     /// Tells a requester that asked to be told when nobody will hear its request.

@@ -18,7 +18,7 @@ use super::pause::Pause;
 use super::record::{Message, Tag};
 use super::refusal::Refusal;
 use super::requests::off_routing_threads;
-use super::reserved::{QUEUE_PREFIX, TEMPORARY_QUEUE_PREFIX, check_reply, is_request};
+use super::reserved::{QUEUE_PREFIX, TEMPORARY_QUEUE_PREFIX, check_reply, is_queue, is_request};
 use super::subscribing::{self, Habits, Subscribing};
 use super::transaction::{Commit, Stage, Transaction};
 use super::vpn::Vpn;
@@ -134,7 +134,11 @@ impl Client {
     ) -> Result<(), Refusal> {
         let mut add = || {
             self.connection.check_target(message.subject)?;
-            Instructions::read(message.headers, false)?;
+            let is_stored =
+                Instructions::read(message.headers, false)?.persistent || is_queue(message.subject);
+            if is_stored && self.vpn.durables.replicas_of(message.subject).is_some() {
+                return Err(Refusal::NoTransactions);
+            }
             if !message.reply.is_empty() {
                 check_reply(message.reply)?;
             }
@@ -162,17 +166,13 @@ impl Client {
 
     /// One of the user's durables.
     pub fn find_durable(&self, name: &str) -> Result<Definition, Refusal> {
-        let found = self.vpn.durables.find(name, &self.connection.account);
-        self.counted(name.as_bytes(), found.map(|durable| durable.definition))
+        self.counted(name.as_bytes(), self.vpn.durables.find(name, &self.connection.account))
     }
 
     /// Deletes one of the user's durables that nobody is using, and returns once that is on disk.
     pub async fn delete_durable(&self, name: String) -> Result<(), Refusal> {
-        if self.vpn.durables.find(&name, &self.connection.account)?.members > 0 {
-            return self.counted(name.as_bytes(), Err(Refusal::InUse));
-        }
         let admin = Admin::new(self.vpn.clone(), self.connection.account.clone());
-        off_routing_threads(move || admin.delete_durable(&name)).await
+        off_routing_threads(move || admin.unsubscribe(&name)).await
     }
 
     /// Makes a dead letter of a message that no durable holds.
@@ -188,6 +188,7 @@ impl Client {
             || request.is_some()
             || commit.is_some()
             || *must_yield
+            || self.habits.has_joined_group
     }
 
     /// Waits as long as the last batch has earned, and finishes a long request or a commit. The
@@ -211,6 +212,11 @@ impl Client {
         if std::mem::take(&mut self.aftermath.must_yield) {
             tokio::task::yield_now().await;
         }
+        if std::mem::take(&mut self.habits.has_joined_group)
+            && let Some(bus) = self.vpn.remote.get()
+        {
+            bus.groups_joined().await;
+        }
         if let Some(request) = self.aftermath.request.take() {
             Box::pin(request.finish(&self.vpn, &self.connection)).await;
         }
@@ -220,7 +226,7 @@ impl Client {
         }
         while std::mem::take(&mut self.aftermath.journal_is_behind) {
             tokio::time::sleep(Duration::from_millis(1)).await;
-            self.aftermath.journal_is_behind = self.vpn.durables.journal.is_behind();
+            self.aftermath.journal_is_behind = self.vpn.durables.is_behind();
         }
     }
 

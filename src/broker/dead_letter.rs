@@ -1,10 +1,12 @@
 //! A message in the queue `dead`, whose headers say where it came from and why.
 
+use std::sync::Arc;
+
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 
 use super::headers;
 use super::record::{Message, Record, Records};
-use crate::store::journal::{DEAD_QUEUE, DeadLetter, DeadReason};
+use crate::store::journal::{DEAD_QUEUE, DeadLetter, DeadReason, Filter};
 
 const SUBJECT: &str = "Tickwell-Dead-Subject";
 const REASON: &str = "Tickwell-Dead-Reason";
@@ -50,6 +52,12 @@ pub fn unlabel(body: &[u8]) -> Option<(String, Vec<u8>)> {
     }
     let subject = first_subject(&message);
     Some((from.into_owned(), record_of(Message { subject, headers: &block, ..message })))
+}
+
+/// Accepts the dead letters of one durable or queue.
+pub fn from_only(name: &str) -> Filter {
+    let name = name.to_owned();
+    Arc::new(move |body| unlabel(body).is_some_and(|(from, _)| from == name))
 }
 
 fn record_of(message: Message<'_>) -> Vec<u8> {

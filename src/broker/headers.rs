@@ -13,7 +13,7 @@ const RESERVED_PREFIX: &str = "Tickwell-";
 
 /// The names and values in a block.
 pub fn lines(block: &[u8]) -> impl Iterator<Item = (&str, &str)> {
-    let lines = str::from_utf8(block).unwrap_or_default().split("\r\n").skip(1);
+    let lines = str::from_utf8(block).unwrap_or_default().lines().skip(1);
     lines.filter_map(|line| line.split_once(':')).map(|(name, value)| (name.trim(), value.trim()))
 }
 
@@ -136,7 +136,7 @@ fn check_form(block: &[u8]) -> Result<(), Refusal> {
     }
     let text = block.strip_prefix(FIRST_LINE).and_then(|rest| str::from_utf8(rest).ok());
     let text = text.and_then(|text| text.strip_suffix("\r\n\r\n")).ok_or(Refusal::BadHeaders)?;
-    let mut lines = text.split("\r\n");
+    let mut lines = text.split('\n').map(|line| line.strip_suffix('\r').unwrap_or(line));
     let is_status = |line: &str| {
         let code = line.split_ascii_whitespace().next();
         code.is_none_or(|code| code.parse().is_ok_and(|code: u16| (100..1000).contains(&code)))
@@ -146,7 +146,9 @@ fn check_form(block: &[u8]) -> Result<(), Refusal> {
         name.is_some_and(|name| !name.is_empty() && name.bytes().all(|b| b.is_ascii_graphic()))
     };
     // Clients differ on whether a lone CR or LF ends a line, so one could hide a header.
-    let well_formed = !lines.clone().any(|line| line.contains(['\r', '\n']))
+    let bytes = text.as_bytes();
+    let line_ends = memchr::memchr_iter(b'\n', bytes).map(|at| at.checked_sub(1));
+    let well_formed = memchr::memchr_iter(b'\r', bytes).map(Some).eq(line_ends)
         && lines.next().is_some_and(is_status)
         && lines.all(is_header);
     if well_formed { Ok(()) } else { Err(Refusal::BadHeaders) }

@@ -17,8 +17,9 @@ mod batch;
 mod chores;
 mod client;
 mod connection;
-mod dead_letter;
-mod durable;
+pub mod dead_letter;
+pub mod durable;
+pub mod feed;
 pub mod headers;
 mod memory;
 mod monitor;
@@ -54,6 +55,7 @@ mod work;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use serde_json::json;
 
@@ -66,13 +68,13 @@ pub use memory::{Charge, Memory};
 pub use monitor::{Counter, Monitor};
 pub use outbound::Carrier;
 pub use outbox::{Ack, Closed, Delivery, DeliveryKind, Outbox, Session};
-pub use record::{Message, Tag};
+pub use record::{Message, Record, Records, Tag};
 pub use refusal::{Refusal, error_body};
 pub use remote::Remote;
 pub use requests::MAX_IMAGES;
 pub use reserved::{
     ACK_PREFIX, EVENT_PREFIX, QUEUE_PREFIX, RECAP_PREFIX, TEMPORARY_QUEUE_PREFIX, is_queue,
-    is_request, is_reserved,
+    is_request, is_reserved, is_temporary_queue,
 };
 pub use router::{Import, ReplyPath, Router};
 pub use selector::Selector;
@@ -124,7 +126,11 @@ impl Broker {
 
     /// Takes what happens before a connection has a VPN.
     pub fn monitor(&self) -> &Monitor {
-        self.vpns[DEFAULT_VPN].monitor()
+        self.default_vpn().monitor()
+    }
+
+    pub fn default_vpn(&self) -> &Arc<Vpn> {
+        &self.vpns[DEFAULT_VPN]
     }
 
     /// Counts a socket that was just accepted, unless there are too many.
@@ -198,6 +204,27 @@ impl Broker {
         self.resources.stopping.store(true, Relaxed);
         for connection in self.vpns().flat_map(|vpn| vpn.connections()) {
             connection.outbox.close(Closed::Shutdown);
+        }
+    }
+
+    /// Tells the clients that the node is going, and then ends their connections, a few at a time.
+    pub async fn drain(&self) {
+        /// For clients that move by themselves once they are told.
+        const NOTICE: Duration = Duration::from_millis(500);
+        const MOST_TIME: Duration = Duration::from_secs(4);
+        const STEP: Duration = Duration::from_millis(50);
+        self.vpns().for_each(|vpn| vpn.spread_news());
+        tokio::time::sleep(NOTICE).await;
+        let mut clients: Vec<_> = self.vpns().flat_map(|vpn| vpn.connections()).collect();
+        clients.retain(|connection| !connection.hello.is_bus);
+        let steps = MOST_TIME.div_duration_f32(STEP) as usize;
+        for some in clients.chunks(clients.len().div_ceil(steps).max(1)) {
+            some.iter().for_each(|connection| connection.outbox.close(Closed::Draining));
+            tokio::time::sleep(STEP).await;
+        }
+        // Each listener gives up on its last ones within two seconds.
+        while clients.iter().any(|connection| !connection.outbox.is_gone()) {
+            tokio::time::sleep(STEP).await;
         }
     }
 

@@ -50,6 +50,7 @@ counters! {
     BusOut "bus_messages_out" "Messages sent to the bus.",
     BusUnsent "bus_messages_unsent" "Messages that could not be sent to the bus.",
     BusRefused "bus_messages_refused" "Malformed or forged messages and copies from the bus.",
+    BusUntaken "bus_messages_untaken" "Messages for a queue group that no member on this node could take.",
     BusLosses "bus_losses" "Times that a cache instance may have lost messages on the bus.",
     BusCopied "bus_images_copied" "Images copied from peers.",
 }

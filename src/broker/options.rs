@@ -279,11 +279,18 @@ pub enum Event<'a> {
     },
     Refused {
         reason: Cow<'a, str>,
+        /// As in a request's error, for protocols that have their own name for each.
+        #[serde(skip)]
+        code: &'static str,
     },
     Replaced,
 }
 
 impl Event<'_> {
+    pub fn refused(code: &'static str, reason: impl ToString) -> Self {
+        Self::Refused { reason: reason.to_string().into(), code }
+    }
+
     pub fn to_json(&self) -> Vec<u8> {
         serde_json::to_vec(self).expect("an event is plain data")
     }

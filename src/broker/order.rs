@@ -9,11 +9,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
 use bytes::{Buf, BufMut};
+use hashbrown::HashTable;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::cache::Reason;
 use crate::cache::sequence::distance;
+use crate::cache::{Reason, prefetch};
 use crate::clock::{self, MILLISECOND, Millis, Nanos};
 use crate::subject;
 use crate::trie::Trie;
@@ -257,22 +258,25 @@ impl Head {
 #[repr(align(64))]
 struct Shard {
     /// By a keyed hash of the subject. A removed subject's stays, so that an old image stays out.
-    heads: foldhash::HashMap<u64, Head>,
+    heads: HashTable<(u64, Head)>,
     /// No subject that was dropped from `heads` had a later message than this.
     forgotten_until: Nanos,
 }
 
 impl Shard {
     /// Makes room for a new subject by forgetting the quieter half, if there are `max` already.
+    #[inline]
     fn head(&mut self, key: u64, max: usize) -> &mut Head {
-        if self.heads.len() >= max && !self.heads.contains_key(&key) {
-            let newest = |head: &Head| head.latest.max(head.contested_until);
-            let mut times: Vec<_> = self.heads.values().map(newest).collect();
+        let is_it = |(other, _): &(u64, Head)| *other == key;
+        if self.heads.len() >= max && self.heads.find(key, is_it).is_none() {
+            let newest = |(_, head): &(u64, Head)| head.latest.max(head.contested_until);
+            let mut times: Vec<_> = self.heads.iter().map(newest).collect();
             let median = *times.select_nth_unstable(max / 2).1;
-            self.heads.retain(|_, head| newest(head) > median);
+            self.heads.retain(|entry| newest(entry) > median);
             self.forgotten_until = self.forgotten_until.max(median);
         }
-        self.heads.entry(key).or_insert(Head::untimed(0, self.forgotten_until))
+        let entry = self.heads.entry(key, is_it, |(key, _)| *key);
+        &mut entry.or_insert_with(|| (key, Head::untimed(0, self.forgotten_until))).into_mut().1
     }
 }
 
@@ -308,7 +312,22 @@ impl Order {
     #[inline]
     pub fn with_head<T>(&self, subject: &[u8], act: impl FnOnce(&mut Head) -> T) -> T {
         let key = self.hasher.hash_one(subject);
-        act(self.shards[key as usize % SHARDS].lock().head(key, self.max_per_shard))
+        act(self.shard(key).lock().head(key, self.max_per_shard))
+    }
+
+    /// Has the processor fetch a subject's head, while its message is being read.
+    #[inline]
+    pub fn seek(&self, subject: &[u8]) {
+        let key = self.hasher.hash_one(subject);
+        if let Some(entry) = self.shard(key).lock().heads.iter_hash(key).next() {
+            prefetch(std::ptr::from_ref(entry).addr(), 2);
+        }
+    }
+
+    /// Its table goes by the lowest and the highest bits of a key, so this takes others.
+    #[inline]
+    fn shard(&self, key: u64) -> &Mutex<Shard> {
+        &self.shards[(key >> 32) as usize % SHARDS]
     }
 
     /// Judges a message for the cache with this number. One that was published on this node gets

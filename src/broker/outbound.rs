@@ -1,7 +1,7 @@
 //! The messages of one batch that the bus is to carry, each with the time of its publishing.
 
 use super::order::{Evidence, MessageId, Order, Published, Span};
-use super::parcel::{Item, ItemKind, Parcel};
+use super::parcel::{Item, ItemKind, Notes, Parcel};
 use super::record::Message;
 use super::refusal::Refusal;
 use crate::clock::{self, MILLISECOND, Nanos};
@@ -16,6 +16,12 @@ pub trait Carrier: Send + Sync {
     fn order(&self) -> &Order;
 
     fn carries(&self, subject: &[u8]) -> bool;
+
+    /// Whether the bus now chooses the member of each queue group for the messages that it carries.
+    fn serves_groups(&self) -> bool;
+
+    /// Whether a message that is not carried answers a request that came from the bus, and can cross.
+    fn owes_reply(&self, message: &Message<'_>) -> bool;
 
     /// Refuses a message that would not cross intact.
     fn admit(&self, message: &Message<'_>) -> Result<(), Refusal>;
@@ -78,13 +84,19 @@ impl<'a> Outbound<'a> {
 
     /// `published` is from [`Self::next_published`], and as the cache has left it.
     #[inline]
-    pub fn add(&mut self, kind: ItemKind, message: Message<'_>, published: Published) {
+    pub fn add(
+        &mut self,
+        kind: ItemKind,
+        message: Message<'_>,
+        published: Published,
+        notes: Notes,
+    ) {
         let follows = match published.evidence {
             Evidence::Timed { follows } => follows,
             Evidence::Prompt | Evidence::Delayed => None,
         };
         if let Some(parcel) = &mut self.parcel {
-            parcel.push(Item { kind, message, time: published.id.tag, follows });
+            parcel.push(Item { kind, message, time: published.id.tag, follows, notes });
         }
     }
 

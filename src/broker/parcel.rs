@@ -1,8 +1,8 @@
 //! What one batch has for the other nodes, on its way to the bus.
 //!
 //! ```text
-//! kind: u8 | follows: u8 | subject: u16 | reply: u16 | headers: u16 | payload: u32 | time: u64 |
-//! if follows: origin: u64, tag: u64 | the bytes whose lengths were given
+//! kind: u8 | flags: u8 | subject: u16 | reply: u16 | headers: u16 | payload: u32 | time: u64 |
+//! if it follows one: origin: u64, tag: u64 | if it has one: question: u64 | the bytes whose lengths were given
 //! ```
 
 use bytes::{Buf, BufMut};
@@ -12,6 +12,9 @@ use super::record::Message;
 use crate::clock::Nanos;
 
 const HEAD_LEN: usize = 20;
+const FOLLOWS: u8 = 1;
+const HAS_QUESTION: u8 = 2;
+const HAS_SERVED_GROUPS: u8 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ItemKind {
@@ -23,6 +26,19 @@ pub enum ItemKind {
     Announcement,
     /// A request to another node.
     Request,
+    /// A client's answer to a request that came from the bus, on a subject that is not carried.
+    Reply,
+    /// Nothing is sent, but answers to this message's reply subject are to be listened for.
+    Listen,
+}
+
+/// What the other nodes are told with a carried message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Notes {
+    /// They are to say, under this number, how many of their durables have stored it.
+    pub question: Option<u64>,
+    /// This node's queue groups have had it, so no member anywhere gets it from the bus.
+    pub has_served_groups: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +48,7 @@ pub struct Item<'a> {
     /// It was published no later than this.
     pub time: Nanos,
     pub follows: Option<MessageId>,
+    pub notes: Notes,
 }
 
 #[derive(Debug, Default)]
@@ -53,7 +70,7 @@ impl Parcel {
     /// For a message of the broker's own, which has no place in any order.
     pub fn of(kind: ItemKind, message: Message<'_>) -> Self {
         let mut parcel = Self::default();
-        parcel.push(Item { kind, message, time: 0, follows: None });
+        parcel.push(Item { kind, message, time: 0, follows: None, notes: Notes::default() });
         parcel
     }
 
@@ -62,7 +79,11 @@ impl Parcel {
         let Message { subject, reply, headers, payload } = item.message;
         let mut head = [0; HEAD_LEN];
         let mut rest = &mut head[..];
-        rest.put_slice(&[item.kind as u8, item.follows.is_some().into()]);
+        let flag = |is_set, bit| if is_set { bit } else { 0 };
+        let flags = flag(item.follows.is_some(), FOLLOWS)
+            | flag(item.notes.question.is_some(), HAS_QUESTION)
+            | flag(item.notes.has_served_groups, HAS_SERVED_GROUPS);
+        rest.put_slice(&[item.kind as u8, flags]);
         for part in [subject, reply, headers] {
             rest.put_u16_le(part.len() as u16);
         }
@@ -73,6 +94,9 @@ impl Parcel {
             self.bytes.put_u64_le(origin);
             self.bytes.put_u64_le(tag);
         }
+        if let Some(question) = item.notes.question {
+            self.bytes.put_u64_le(question);
+        }
         for part in [subject, reply, headers, payload] {
             self.bytes.extend_from_slice(part);
         }
@@ -80,20 +104,26 @@ impl Parcel {
     }
 
     pub fn items(&self) -> impl Iterator<Item = Item<'_>> {
-        use ItemKind::{Announcement, Carried, Refused, Request};
+        use ItemKind::{Announcement, Carried, Listen, Refused, Reply, Request};
         let mut bytes = &self.bytes[..];
         std::iter::from_fn(move || {
             let mut head = bytes.split_off(..HEAD_LEN)?;
-            let kind = [Carried, Refused, Announcement, Request][usize::from(head.get_u8())];
-            let follows = (head.get_u8() != 0)
+            let kind = [Carried, Refused, Announcement, Request, Reply, Listen]
+                [usize::from(head.get_u8())];
+            let flags = head.get_u8();
+            let follows = (flags & FOLLOWS != 0)
                 .then(|| MessageId { origin: bytes.get_u64_le(), tag: bytes.get_u64_le() });
+            let notes = Notes {
+                question: (flags & HAS_QUESTION != 0).then(|| bytes.get_u64_le()),
+                has_served_groups: flags & HAS_SERVED_GROUPS != 0,
+            };
             let message = Message {
                 subject: bytes.split_off(..usize::from(head.get_u16_le()))?,
                 reply: bytes.split_off(..usize::from(head.get_u16_le()))?,
                 headers: bytes.split_off(..usize::from(head.get_u16_le()))?,
                 payload: bytes.split_off(..head.get_u32_le() as usize)?,
             };
-            Some(Item { kind, message, time: head.get_u64_le(), follows })
+            Some(Item { kind, message, time: head.get_u64_le(), follows, notes })
         })
     }
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::store::journal::AppendError;
+use crate::store::journal::{AppendError, Ended};
 
 /// The connection may go on after any of these.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,6 +28,8 @@ pub enum Refusal {
     NotFound(&'static str),
     #[error("the durable is in use by another subscriber")]
     InUse,
+    #[error("transactions are not supported on replicated subjects")]
+    NoTransactions,
     #[error(transparent)]
     Store(#[from] AppendError),
 }
@@ -37,7 +39,9 @@ impl Refusal {
     pub fn code(&self) -> &'static str {
         match self {
             Self::NotPermitted | Self::ReservedSubject | Self::ReservedHeader => "not-permitted",
-            Self::BadSubject | Self::BadHeaders | Self::BadRequest(_) => "bad-request",
+            Self::BadSubject | Self::BadHeaders | Self::BadRequest(_) | Self::NoTransactions => {
+                "bad-request"
+            }
             Self::TooManySubscriptions | Self::Limit(_) => "limit",
             Self::NotFound(_) => "not-found",
             Self::InUse => "in-use",
@@ -60,4 +64,10 @@ impl Refusal {
 
 pub fn error_body(code: &str, message: &str) -> Vec<u8> {
     json!({"error": {"code": code, "message": message}}).to_string().into_bytes()
+}
+
+impl From<Refusal> for Ended {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused { code: refusal.code(), reason: refusal.to_string() }
+    }
 }

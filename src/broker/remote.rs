@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
+
 use super::access::Account;
+use super::durable::Answer;
 use super::headers::Instructions;
 use super::order::{Head, Order, Published, Verdict};
 use super::outbound::Carrier;
@@ -21,6 +24,17 @@ pub trait Remote: Carrier {
         account: &Arc<Account>,
         reply: &ReplyPath,
     ) -> bool;
+
+    /// Has `answer` wait for the other nodes that take `subject` to say how many of their durables
+    /// have stored its message. Returns the number of that question, unless there is nobody to ask.
+    fn ask_peers(&self, subject: &[u8], answer: &Arc<Answer>) -> Option<u64>;
+
+    /// Joins a queue group on the bus, until what this returns is dropped. `None` if the bus carries
+    /// nothing of `pattern`.
+    fn join_group(&self, pattern: &[u8], group: &[u8]) -> Option<Box<dyn Send + Sync>>;
+
+    /// Returns once the bus knows of the groups that have been joined, or does not say so in time.
+    fn groups_joined(&self) -> BoxFuture<'_, ()>;
 
     /// A local client has subscribed to recap requests, so its disconnection would matter.
     fn note_recap_listener(&self);

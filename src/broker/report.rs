@@ -23,6 +23,8 @@ pub enum Health {
     Copying,
     /// May have lost messages on the bus, and not answering until it has copied again.
     Stopped,
+    /// Sending its clients to other nodes, and about to exit.
+    Draining,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -43,6 +45,8 @@ pub struct Stats {
     pub health: Health,
     /// Null if the VPN has no bus.
     pub bus: Option<BusState>,
+    /// Null if nothing is replicated. Otherwise `ready`, or what is wrong.
+    pub replication: Option<String>,
     pub connections: u64,
     pub subscriptions: u64,
     pub sessions: u64,
@@ -151,6 +155,9 @@ pub struct DurableReport {
     pub connected: bool,
     #[serde(default)]
     pub queue: bool,
+    /// The bus's JetStream keeps it, for all nodes.
+    #[serde(default)]
+    pub replicated: bool,
     /// A JMS selector that its messages match.
     pub selector: Option<String>,
     #[serde(default)]
@@ -164,10 +171,11 @@ pub struct DurableReport {
 }
 
 impl DurableReport {
-    pub(super) fn new(durable: DurableInfo, now: Millis) -> Self {
+    pub(super) fn new(durable: DurableInfo, replicated: bool, now: Millis) -> Self {
         let Definition { name, owner, pattern, selector, .. } = durable.definition;
         Self {
             queue: is_queue(name.as_bytes()),
+            replicated,
             name,
             owner,
             pattern,

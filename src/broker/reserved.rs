@@ -64,3 +64,7 @@ pub fn check_reply(reply: &[u8]) -> Result<(), Refusal> {
         None => Err(Refusal::BadSubject),
     }
 }
+
+pub fn is_temporary_queue(subject: &[u8]) -> bool {
+    subject.strip_prefix(QUEUE_PREFIX).is_some_and(|name| name.starts_with(TEMPORARY_QUEUE_PREFIX))
+}

@@ -14,7 +14,7 @@ use super::outbox::{Closed, Session, SessionKey, Terms};
 use super::record::{Pattern, Tag};
 use super::refusal::Refusal;
 use super::reserved::{RECAP_PREFIX, is_queue};
-use super::router::{Routes, Subscription, Way};
+use super::router::{Group, Routes, Subscription, Way};
 use super::subscriptions::{Entry, Following, Subscriptions};
 use super::vpn::Vpn;
 use super::work::Work;
@@ -34,6 +34,8 @@ pub struct Habits {
     terms: Vec<Arc<Terms>>,
     /// The subjects for which it has listened to recap requests.
     pub feeds: Vec<Box<[u8]>>,
+    /// It has joined a queue group, of which the bus may not know yet.
+    pub has_joined_group: bool,
 }
 
 /// No publisher runs while this exists, so a session sees every change from the moment it starts.
@@ -146,7 +148,12 @@ impl<'a> Subscribing<'a> {
         self.make_room()?;
         let mut subscription = self.subscription(self.connection.plain, tag, pattern, grant);
         subscription.is_plain = true;
-        subscription.group = group.map(Into::into);
+        subscription.group = group.map(|name| {
+            let on_the_bus = self.vpn.remote.get().and_then(|bus| bus.join_group(pattern, name));
+            Box::new(Group { name: name.into(), on_the_bus })
+        });
+        self.habits.has_joined_group |=
+            subscription.group.as_ref().is_some_and(|group| group.on_the_bus.is_some());
         let subscription = Arc::new(subscription);
         self.routes.add(&subscription, if group.is_some() { Way::Group } else { Way::Run });
         self.table.insert(Entry::One(subscription));

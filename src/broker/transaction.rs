@@ -62,8 +62,7 @@ impl Transaction {
     pub fn acknowledge(&mut self, session: &Session, number: u64) -> bool {
         let Some(deliveries) = session.hold(number) else { return false };
         for held in deliveries {
-            let overdue = || Refusal::BadRequest("a message of it was delivered again".into());
-            match self.make_room(HELD_BYTES).and(held.ok_or_else(overdue)) {
+            match self.make_room(HELD_BYTES).and(held) {
                 Ok(held) => self.held.push(held),
                 Err(refusal) => self.spoiled = Some(refusal),
             }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
 use serde_json::json;
+use tokio_util::sync::CancellationToken;
 
 use super::backlog::Rules;
 use super::chores::{Chores, Departure, step_through};
@@ -40,6 +41,10 @@ pub struct Resources {
     pub memory: Arc<Memory>,
     pub disk: Arc<DiskBudget>,
     pub spiller: Arc<Spiller>,
+    /// Where clients reach this node, as the other nodes tell theirs.
+    pub advertise: Option<String>,
+    /// Cancelled when the node is to send its clients elsewhere.
+    pub draining: CancellationToken,
     pub stopping: AtomicBool,
 }
 
@@ -53,6 +58,8 @@ impl Resources {
             memory: Arc::new(Memory::new(settings.limits.max_buffer_memory)),
             disk: Arc::new(DiskBudget::new(settings.data_dir.clone(), settings.limits.max_disk)),
             spiller: Arc::default(),
+            advertise: settings.advertise.clone(),
+            draining: CancellationToken::new(),
             stopping: AtomicBool::new(false),
         })
     }
@@ -64,10 +71,14 @@ pub struct Vpn {
     pub remote: OnceLock<Arc<dyn Remote>>,
     pub(super) rules: Arc<Rules>,
     pub(super) routing: Routing,
-    pub(super) durables: Arc<Durables>,
+    pub durables: Arc<Durables>,
     pub(super) chores: Chores,
     pub(super) connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
     cache_named_sources: bool,
+    /// The addresses of the nodes that clients may move to.
+    neighbours: Mutex<Vec<String>>,
+    /// Rises when those change, and when the node begins to drain.
+    news: AtomicU64,
 }
 
 impl Vpn {
@@ -101,6 +112,8 @@ impl Vpn {
             chores: Chores::default(),
             connections: Mutex::default(),
             cache_named_sources: settings.cache_named_sources,
+            neighbours: Mutex::default(),
+            news: AtomicU64::new(0),
         }))
     }
 
@@ -124,11 +137,36 @@ impl Vpn {
         _ = self.remote.set(remote);
     }
 
+    pub fn neighbours(&self) -> Vec<String> {
+        self.neighbours.lock().clone()
+    }
+
+    pub fn set_neighbours(&self, addresses: Vec<String>) {
+        let before = std::mem::replace(&mut *self.neighbours.lock(), addresses.clone());
+        if before != addresses {
+            self.spread_news();
+        }
+    }
+
+    /// A number that changes whenever clients should be told afresh where they can connect.
+    #[inline]
+    pub fn news(&self) -> u64 {
+        self.news.load(Relaxed)
+    }
+
+    pub fn spread_news(&self) {
+        self.news.fetch_add(1, Relaxed);
+        self.connections().iter().for_each(|connection| connection.outbox.wake());
+    }
+
     pub fn has_connection(&self, id: u64) -> bool {
         self.connections.lock().contains_key(&id)
     }
 
     pub fn health(&self) -> Health {
+        if self.resources.draining.is_cancelled() {
+            return Health::Draining;
+        }
         self.remote.get().map_or(Health::Serving, |remote| remote.health())
     }
 
@@ -267,7 +305,11 @@ impl Vpn {
     fn log(&self, Raised { kind, total, detail, .. }: &Raised) {
         let vpn = &self.name;
         match *kind {
-            "bus" if detail["state"] == "connected" => tracing::info!(vpn, total, "bus: {detail}"),
+            "bus" | "replication"
+                if ["connected", "moved", "ready"].iter().any(|good| detail["state"] == *good) =>
+            {
+                tracing::info!(vpn, total, "{kind}: {detail}")
+            }
             "plugin" => tracing::warn!(vpn, total, "Mama Logs: {detail}"),
             "ok" | "spill" | "admin" | "instance" => tracing::info!(vpn, total, "{kind}: {detail}"),
             _ => tracing::warn!(vpn, total, "{kind}: {detail}"),

@@ -18,9 +18,11 @@ use super::shared::Shared;
 use crate::broker::options::Event;
 use crate::broker::parcel::{ItemKind, Parcel};
 use crate::broker::{Charge, MAX_IMAGES, Message, Vpn};
+use crate::settings::USUAL_TIMEOUT;
 use crate::{clock, subject};
 
-/// How long a request looks for an instance that answers, and how often.
+/// How long a request looks for an instance that answers, and how often. This wait and the next two
+/// are those at the usual `bus.timeout`, and grow with it.
 const PATIENCE: Duration = Duration::from_millis(1500);
 const RETRY: Duration = Duration::from_millis(50);
 /// The longest wait for an instance's first reply to a `$GET`, and for its next to a `$CACHE`.
@@ -229,7 +231,9 @@ impl Inquiry<'_> {
     /// error that names the target.
     async fn ask(&self, target: &Target, request: &str) -> Answer {
         let Asking { vpn, shared } = self.asking;
-        let deadline = Instant::now() + PATIENCE;
+        let scaled =
+            |wait: Duration| wait.mul_f64(shared.timeout as f64 / USUAL_TIMEOUT.as_nanos() as f64);
+        let deadline = Instant::now() + scaled(PATIENCE);
         let (kind, name) = target.kind_and_name();
         loop {
             if self.asking.answers_for(target) {
@@ -247,7 +251,7 @@ impl Inquiry<'_> {
             if self.request.forwarded.is_none() && shared.view.load().is_on_the_bus {
                 let subject = shared.internal(format_args!("ask.{kind}.{name}.{request}"));
                 let wait = if request.starts_with("$GET.") { GET_TIMEOUT } else { IMAGES_TIMEOUT };
-                if let Some(answer) = self.ask_the_bus(&subject, wait).await {
+                if let Some(answer) = self.ask_the_bus(&subject, scaled(wait)).await {
                     return answer;
                 }
             }

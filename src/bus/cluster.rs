@@ -84,6 +84,14 @@ impl Cluster {
             time: Some(now),
             leads: self.ledger.leads(now),
             deletions: Some(self.shared.deletions.lock().digest()),
+            carries: self.shared.carried.patterns.clone(),
+            replicates: self.shared.replicates,
+            advertise: self
+                .vpn
+                .resources
+                .advertise
+                .clone()
+                .filter(|_| !self.vpn.resources.draining.is_cancelled()),
             ..Beat::default()
         }
     }
@@ -130,8 +138,9 @@ impl Cluster {
     }
 
     pub fn note_silence(&mut self, now: Nanos) {
-        for id in self.ledger.expire(now) {
+        for id in self.ledger.expire(self.shared.timeout, now) {
             self.write_off(id, now);
+            self.show();
         }
     }
 
@@ -259,6 +268,10 @@ impl Cluster {
         };
         let own = self.instances.iter().map(own).collect();
         let view = View::new(self.is_on_the_bus, own, &self.vpn.resources.node_name, &self.ledger);
+        // A node that is cut off knows nothing new of the others, and its clients need them most.
+        if self.is_on_the_bus {
+            self.vpn.set_neighbours(view.neighbours());
+        }
         self.shared.view.store(Arc::new(view));
         let lanes = self.ledger.most_lanes_of_a_subject();
         let has_old_peer = self.ledger.origins.values().any(|o| !o.silent && o.gives_no_times());

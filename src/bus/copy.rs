@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
 
-use super::ledger::{Ledger, SILENCE};
+use super::ledger::Ledger;
 use super::wire::{Answer, Page, Progress};
 use crate::broker::order::{OriginId, TRANSIT};
 use crate::clock::{MILLISECOND, Nanos};
@@ -11,7 +11,7 @@ use crate::clock::{MILLISECOND, Nanos};
 /// Far above a page that ends with the largest image.
 const MAX_PAGE_BYTES: usize = 256 << 20;
 /// A copy that has got no further for this long is given up. A dead origin turns silent sooner.
-const PATIENCE: Nanos = SILENCE + 1000 * MILLISECOND;
+const PATIENCE: Nanos = 1000 * MILLISECOND;
 
 /// A page that has come whole.
 pub struct Received {
@@ -103,8 +103,8 @@ impl Copy {
         Some(due)
     }
 
-    pub fn is_stuck(&self, now: Nanos) -> bool {
-        now >= self.progressed + PATIENCE
+    pub fn is_stuck(&self, timeout: Nanos, now: Nanos) -> bool {
+        now >= self.progressed + timeout + PATIENCE
     }
 
     pub fn note_seen(&mut self, subject: &[u8]) {

@@ -124,6 +124,7 @@ impl Copying<'_> {
     /// Adopts an instance's next page if it is due. Returns whether it did.
     pub fn advance(&mut self, number: usize, now: Nanos) -> bool {
         let has_room = self.has_room();
+        let timeout = self.cluster.shared.timeout;
         let Cluster { instances, ledger, vpn, .. } = &mut *self.cluster;
         let instance = &mut instances[number];
         let Some(Recovery { history, copy: Some(copy), .. }) = &mut instance.recovery else {
@@ -142,7 +143,7 @@ impl Copying<'_> {
                 Err(why) => self.refuse_copy(number, &format!("the page is malformed: {why}"), now),
             }
             return true;
-        } else if copy.is_stuck(now) || ledger.is_silent(copy.peer) {
+        } else if copy.is_stuck(timeout, now) || ledger.is_silent(copy.peer) {
             instance.give_up_copy("the peer did not answer", now);
         }
         false

@@ -1,17 +1,16 @@
 //! The link's own thread, with its socket and its timers. No worker waits for what the link does.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::watch;
-use tokio::time::{Interval, MissedTickBehavior, sleep, timeout};
+use tokio::time::{Interval, MissedTickBehavior, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::link::{Link, TICK};
-use super::nats::{Dialer, Stream};
+use super::link::{Link, MoveStep, TICK};
+use super::nats::{Dialer, Stream, write};
 use super::shared::Shared;
 use crate::broker::{Charge, Vpn};
 use crate::clock;
@@ -19,8 +18,6 @@ use crate::clock;
 /// What is not read yet waits in the socket, and then in the server, which drops a node that is
 /// too far behind.
 const READ_BYTES: usize = 256 << 10;
-const RETRY_STEP: Duration = Duration::from_millis(50);
-const MAX_RETRY_STEPS: u32 = 10;
 const LEAVING_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Driver {
@@ -40,18 +37,17 @@ impl Driver {
         let mut last_error = String::new();
         let mut tries = 0;
         loop {
-            let attempt = async {
-                sleep(RETRY_STEP * tries.min(MAX_RETRY_STEPS)).await;
-                dialer.connect().await
-            };
+            let attempt = dialer.connect(tries);
             let Some(attempt) = self.idle_until(attempt, &mut ticks).await else { return };
             self.is_down.send_replace(attempt.is_err());
             let error = match attempt {
-                Ok((stream, max_payload)) => {
+                Ok((stream, info)) => {
                     let began = clock::nanos();
                     last_error.clear();
-                    self.link.connect(max_payload, began);
-                    let Err(error) = self.converse(stream, &mut ticks).await else { return };
+                    self.link.connect(info.max_payload, began);
+                    let Err(error) = self.converse(stream, &dialer, &mut ticks).await else {
+                        return;
+                    };
                     let now = clock::nanos();
                     self.link.disconnect(now);
                     // A server that closes each connection at once is tried ever less often.
@@ -90,13 +86,34 @@ impl Driver {
     }
 
     /// Runs the link on one connection, until that fails or the node stops.
-    async fn converse(&mut self, stream: Stream, ticks: &mut Interval) -> anyhow::Result<()> {
+    async fn converse(
+        &mut self,
+        stream: Stream,
+        dialer: &Dialer,
+        ticks: &mut Interval,
+    ) -> anyhow::Result<()> {
         let (mut reader, mut writer) = tokio::io::split(stream);
         let mut input = Vec::new();
         let mut charge = Charge::new(&self.vpn.resources.memory);
         let mut is_flushed = true;
         let announced = self.link.listener.clone();
+        let mut search = None;
+        let mut next: Option<Stream> = None;
         loop {
+            if self.link.is_server_lame && !self.link.is_moving() {
+                search.get_or_insert_with(|| dialer.find_another());
+            }
+            match self.link.continue_move(clock::nanos()) {
+                Some(MoveStep::Write(commands)) if let Some(next) = &mut next => {
+                    let sending = async { next.write_all(&commands).await.and(next.flush().await) };
+                    timeout(LEAVING_PATIENCE, sending).await??;
+                }
+                Some(MoveStep::Switch) if let Some(next) = next.take() => {
+                    (reader, writer) = tokio::io::split(next);
+                    input.clear();
+                }
+                _ => {}
+            }
             let has_more = self.link.work(clock::nanos());
             self.link.client.wait().await;
             if input.len() < READ_BYTES {
@@ -121,6 +138,11 @@ impl Driver {
                     anyhow::ensure!(self.link.tick(clock::nanos()), "the server does not answer");
                 }
                 () = self.shared.outgoing.filled.notified() => {}
+                found = async { search.as_mut().expect("it is checked below").await }, if search.is_some() => {
+                    let (stream, info) = found?;
+                    (next, search) = (Some(stream), None);
+                    self.link.begin_move(info.max_payload, clock::nanos());
+                }
                 () = announced.wait() => {}
                 () = tokio::task::yield_now(), if has_more => {}
             }
@@ -148,16 +170,5 @@ impl Driver {
             }
             self.link.client.wait().await;
         }
-    }
-}
-
-/// With nothing to write it flushes, as TLS may hold bytes back, and returns zero.
-async fn write(writer: &mut (impl AsyncWrite + Unpin), output: &[u8]) -> io::Result<usize> {
-    if output.is_empty() {
-        return writer.flush().await.map(|()| 0);
-    }
-    match writer.write(output).await? {
-        0 => Err(io::ErrorKind::WriteZero.into()),
-        written => Ok(written),
     }
 }

@@ -3,7 +3,9 @@
 use super::admission::JETSTREAM_REPLY;
 use super::cluster::Cluster;
 use super::ledger::{Origin, Receipt};
-use super::shared::refuse;
+use super::patterns::is_internal;
+use super::questions::TOKEN_START;
+use super::shared::{inbox, refuse};
 use super::stamp::{self, Stamp, Unwrapped};
 use super::wire::{NODE, Progress};
 use crate::broker::headers::{self, Instructions};
@@ -65,14 +67,19 @@ impl<'a> Intake<'a> {
                 "it is larger than limits.max_payload"
             }
             Some((headers, instructions)) => {
-                // Every node would confirm a persistent message, so none does.
-                let may_reply = !reply.is_empty()
-                    && !instructions.persistent
-                    && subject::is_literal(reply)
-                    && !is_reserved(reply);
-                let reply = if may_reply { reply } else { &[] };
-                let message = Message { subject, reply, headers, payload };
-                if batch.publish_from_bus(message, arrival).is_ok() {
+                let question = stamp
+                    .flatten()
+                    .and_then(|stamp| Some((stamp.origin, stamp.timing?.notes.question?)));
+                let inbox = question
+                    .map(|(origin, number)| inbox(origin, format_args!("{TOKEN_START}{number}")));
+                let message =
+                    Message { subject, reply: usable_reply(reply, instructions), headers, payload };
+                self.cluster.shared.owe_reply(&message);
+                let confirmed = Message {
+                    reply: inbox.as_ref().map_or(message.reply, String::as_bytes),
+                    ..message
+                };
+                if batch.publish_from_bus(confirmed, arrival).is_ok() {
                     self.taken += 1;
                     if self.is_recovering {
                         self.cluster.remember(subject, Some(message), arrival, place);
@@ -85,6 +92,34 @@ impl<'a> Intake<'a> {
         refuse(self.cluster.vpn.monitor(), subject, refusal);
         self.miss(subject, arrival, place, batch);
         Ok(())
+    }
+
+    /// Takes an answer on an inbox that this node listens on.
+    pub fn take_reply(
+        &mut self,
+        message: Message<'_>,
+        batch: &mut Batch<'_, '_>,
+        scratch: &mut Vec<u8>,
+    ) {
+        let Cluster { shared, vpn, .. } = &*self.cluster;
+        let Unwrapped { stamp, published } = stamp::unwrap(message.headers, scratch);
+        // Otherwise a client could have any traffic of the bus brought in, by naming it as its inbox.
+        let is_answer = match stamp.and_then(|text| Stamp::read(text, 0)) {
+            Some(stamp) => stamp.space == shared.space && stamp.timing.is_none(),
+            None => message.subject.starts_with(b"_INBOX."),
+        };
+        let is_ours = !shared.carried.holds(message.subject)
+            && !is_internal(message.subject)
+            && vpn.caches().holding(message.subject).is_none()
+            && message.payload.len() as u64 <= vpn.resources.limits.max_payload;
+        let read =
+            published.and_then(|block| Some((block, Instructions::read(block, false).ok()?)));
+        if let Some((headers, instructions)) = read.filter(|_| is_answer && is_ours) {
+            let message =
+                Message { reply: usable_reply(message.reply, instructions), headers, ..message };
+            shared.owe_reply(&message);
+            self.taken += u64::from(batch.publish(message).is_ok());
+        }
     }
 
     /// Takes another node's word that a message, whose subject is the payload, could not cross.
@@ -160,6 +195,16 @@ impl<'a> Intake<'a> {
         };
         Arrival { publisher: DIRECT, line: DIRECT, published }
     }
+}
+
+/// Every node would confirm a persistent message on its reply subject, so none does.
+#[inline]
+pub fn usable_reply(reply: &[u8], instructions: Instructions) -> &[u8] {
+    let is_usable = !reply.is_empty()
+        && !instructions.persistent
+        && subject::is_literal(reply)
+        && !is_reserved(reply);
+    if is_usable { reply } else { &[] }
 }
 
 /// When a message that came through a node was published. `origin` is that node, if it is known.

@@ -4,6 +4,7 @@
 //! numbers. So a reader misses neither a gap nor a lost last message, whatever the feed numbers.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::clocks::PeerClock;
 use super::patterns::{covers, overlap};
@@ -13,7 +14,8 @@ use crate::broker::order::OriginId;
 use crate::clock::{MILLISECOND, Nanos};
 
 pub const BEAT_INTERVAL: Nanos = 250 * MILLISECOND;
-/// A node that has not been heard for this long may have sent something that was lost.
+/// The default of `bus.timeout`.
+#[cfg(test)]
 pub const SILENCE: Nanos = 3000 * MILLISECOND;
 /// How long a silent node is still listed.
 const MEMORY: Nanos = 3_600_000 * MILLISECOND;
@@ -34,7 +36,7 @@ pub struct Origin {
     pub silent: bool,
     /// Nothing of it has come since it was last found silent.
     written_off: bool,
-    pub beat: Option<Beat>,
+    pub beat: Option<Arc<Beat>>,
     /// This node has been connected ever since that beat.
     follows_beats: bool,
     pub clock: PeerClock,
@@ -253,7 +255,7 @@ impl Ledger {
         origin.silent = beat.leaving || (origin.silent && beat.backlog);
         origin.written_off = origin.silent && (origin.written_off || beat.leaving);
         origin.follows_beats = true;
-        origin.beat = Some(beat);
+        origin.beat = Some(Arc::new(beat));
         Ok(found)
     }
 
@@ -282,10 +284,10 @@ impl Ledger {
         ended
     }
 
-    /// Returns the origins that have just turned silent.
-    pub fn expire(&mut self, now: Nanos) -> Vec<OriginId> {
+    /// Returns the origins that have just gone unheard for `timeout`. What they sent may be lost.
+    pub fn expire(&mut self, timeout: Nanos, now: Nanos) -> Vec<OriginId> {
         self.origins.retain(|_, origin| now < origin.heard + MEMORY);
-        let overdue = self.origins.iter_mut().filter(|(_, origin)| now >= origin.heard + SILENCE);
+        let overdue = self.origins.iter_mut().filter(|(_, origin)| now >= origin.heard + timeout);
         overdue.filter_map(|(&id, origin)| origin.write_off().then_some(id)).collect()
     }
 
@@ -400,8 +402,8 @@ mod tests {
         let (sender, mut reader) = pair();
         for round in 0..2 {
             reader.receive(0, sender.id, round + 1, round * SILENCE);
-            assert_eq!(reader.expire((round + 1) * SILENCE), [sender.id]);
-            assert!(reader.expire((round + 1) * SILENCE).is_empty());
+            assert_eq!(reader.expire(SILENCE, (round + 1) * SILENCE), [sender.id]);
+            assert!(reader.expire(SILENCE, (round + 1) * SILENCE).is_empty());
         }
     }
 
@@ -409,8 +411,8 @@ mod tests {
     fn a_silent_origin_that_gives_no_times_is_distrusted_again_after_its_backlog() {
         let (sender, mut reader) = pair();
         reader.hear(beat(&sender, 1), 0).unwrap();
-        assert!(reader.expire(SILENCE - 1).is_empty());
-        assert_eq!(reader.expire(SILENCE), [sender.id]);
+        assert!(reader.expire(SILENCE, SILENCE - 1).is_empty());
+        assert_eq!(reader.expire(SILENCE, SILENCE), [sender.id]);
         let mut distrust = |number, backlog| {
             reader.hear(Beat { backlog, ..beat(&sender, number) }, SILENCE).unwrap().distrust
         };

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use serde::Deserialize;
 use serde_json::json;
 
 use super::admission::Admission;
@@ -14,16 +13,20 @@ use super::copying::Copying;
 use super::inside::{self, Listener};
 use super::instance::{Instance, SETTLE};
 use super::intake::{Gap, Intake};
-use super::ledger::{BEAT_INTERVAL, SILENCE};
+use super::ledger::BEAT_INTERVAL;
 use super::mail::Request;
-use super::nats::Connection;
+use super::moving::{Had, Move, Stage};
 use super::nats::protocol::{self, Malformed, Operation, Parsed};
+use super::nats::{Connection, Info};
+use super::questions::TOKEN_START;
 use super::sender::Sender;
 use super::shared::{Shared, refuse};
+use super::stamp;
 use super::subscriptions::{Role, Subscriptions};
 use super::wire::{Beat, DeletionList};
-use crate::broker::order::Deletion;
+use crate::broker::order::{DIRECT, Deletion};
 use crate::broker::{Charge, Client, Counter, Message, Refusal, Vpn};
+use crate::cache::Reason;
 use crate::clock::{self, MILLISECOND, Nanos};
 use crate::subject;
 
@@ -36,6 +39,14 @@ const DELETIONS_INTERVAL: Nanos = 2 * BEAT_INTERVAL;
 /// More than a deletion takes as JSON, apart from its pattern.
 const DELETION_LEN: usize = 200;
 
+/// What a move asks of whoever holds the sockets.
+pub enum MoveStep {
+    /// Write this to the new server, and read nothing there yet.
+    Write(Vec<u8>),
+    /// Close the old socket, and use the new one from now on.
+    Switch,
+}
+
 pub struct Link {
     cluster: Cluster,
     /// Publishes what comes from the bus.
@@ -46,6 +57,9 @@ pub struct Link {
     subscriptions: Subscriptions,
     sender: Sender,
     connection: Option<Connection>,
+    /// The server has said that it is about to close its connections.
+    pub is_server_lame: bool,
+    moving: Option<Move>,
     /// Connections made so far.
     connections: u64,
     beats: u64,
@@ -69,6 +83,8 @@ impl Link {
             subscriptions: subscriptions(&cluster, announced),
             sender: Sender::new(&cluster),
             connection: None,
+            is_server_lame: false,
+            moving: None,
             connections: 0,
             beats: 0,
             next_beat: 0,
@@ -85,7 +101,9 @@ impl Link {
         self.cluster.vpn.monitor().raise("bus", || json!({"state": "connected"}));
         self.cluster.shared.change_admission(|admission| admission.max_payload = max_payload);
         self.cluster.shared.change_admission(Admission::forget_denials);
-        self.connection = Some(Connection::new(max_payload, now));
+        let mut connection = Connection::new(max_payload, now);
+        self.sender.listening.subscribe_all(&mut connection);
+        self.connection = Some(connection);
         self.connections += 1;
         self.next_beat = now;
         self.sender.has_backlog = true;
@@ -99,6 +117,8 @@ impl Link {
             .monitor()
             .raise("bus", || json!({"state": "disconnected", "cut_off": true}));
         self.connection = None;
+        self.is_server_lame = false;
+        self.moving = None;
         self.cluster.note_disconnected(now);
     }
 
@@ -118,12 +138,14 @@ impl Link {
             let Parsed::Whole(operation, len) = protocol::parse(rest)? else { break };
             match operation {
                 Operation::Message { sid, message } => {
-                    match self.subscriptions.role(sid, message.subject) {
-                        Some(Role::Lane(_) | Role::Refusals | Role::Announcements) => {
-                            self.publish(&mut rest, now);
-                            continue;
-                        }
-                        role => self.take_control(role, message, now),
+                    let role = self.subscriptions.role(sid, message.subject);
+                    if self.moving.is_some() {
+                        self.take_while_moving(role, message, &rest[..len], now);
+                    } else if role.is_some_and(Role::is_for_clients) {
+                        self.publish(&mut rest, now);
+                        continue;
+                    } else {
+                        self.take_control(role, message, now);
                     }
                 }
                 Operation::Info(json) => self.take_info(json),
@@ -139,6 +161,97 @@ impl Link {
         Ok(input.len() - rest.len())
     }
 
+    /// Takes one message, whose bytes are `operation`, unless it has come from the other server.
+    #[cold]
+    fn take_while_moving(
+        &mut self,
+        role: Option<Role>,
+        message: Message<'_>,
+        mut operation: &[u8],
+        now: Nanos,
+    ) {
+        let is_stamped = stamp::unwrap(message.headers, &mut self.scratch).stamp.is_some();
+        let is_from_client = matches!(role, Some(Role::Lane(_) | Role::Replies)) && !is_stamped;
+        let is_repeat = match self.moving.as_mut().map(|moving| &mut moving.stage) {
+            Some(Stage::Overlapping { had, .. }) => {
+                had.add(&message, is_from_client);
+                false
+            }
+            Some(Stage::PassingOver { had }) => had.is_repeat(&message, is_from_client),
+            _ => false,
+        };
+        if is_repeat {
+            return;
+        } else if !role.is_some_and(Role::is_for_clients) {
+            return self.take_control(role, message, now);
+        }
+        // One that shows a gap is offered twice.
+        for _ in 0..2 {
+            self.publish(&mut operation, now);
+        }
+    }
+
+    /// Begins to move to another server, which has accepted the login.
+    pub fn begin_move(&mut self, max_payload: usize, now: Nanos) {
+        let Some(connection) = &mut self.connection else { return };
+        self.subscriptions.keep(|role| !matches!(role, Role::Requests(_)), connection, now);
+        self.moving =
+            Some(Move { stage: Stage::Hushing { max_payload }, until: now + self.grace() / 2 });
+    }
+
+    /// The time in which a message or a subscription is taken to reach every server.
+    fn grace(&self) -> Nanos {
+        self.cluster.shared.timeout / 20
+    }
+
+    /// Takes a move to its next stage, if it is time. The caller has the new server's socket.
+    pub fn continue_move(&mut self, now: Nanos) -> Option<MoveStep> {
+        let connection = self.connection.as_mut()?;
+        let until =
+            self.moving.as_ref().map(|moving| moving.until).filter(|&until| now >= until)?;
+        if connection.caught_up_to < until {
+            connection.ping_once_since(until, now);
+            return None;
+        }
+        let until = now + self.grace();
+        match self.moving.take()?.stage {
+            Stage::Hushing { max_payload } => {
+                let mut next = Connection::new(max_payload, now);
+                self.subscriptions.reset();
+                self.subscriptions.keep(|role| !matches!(role, Role::Requests(_)), &mut next, now);
+                self.sender.listening.subscribe_all(&mut next);
+                let commands = next.unwritten().to_vec();
+                next.note_written(commands.len());
+                self.moving =
+                    Some(Move { stage: Stage::Overlapping { next, had: Had::default() }, until });
+                Some(MoveStep::Write(commands))
+            }
+            Stage::Overlapping { mut next, had } => {
+                next.opened = self.connection.as_ref()?.opened;
+                self.cluster
+                    .shared
+                    .change_admission(|admission| admission.max_payload = next.max_payload);
+                self.connection = Some(next);
+                self.is_server_lame = false;
+                self.cluster.has_news = true;
+                self.cluster.vpn.monitor().raise("bus", || json!({"state": "moved"}));
+                self.moving = Some(Move { stage: Stage::PassingOver { had }, until });
+                Some(MoveStep::Switch)
+            }
+            Stage::PassingOver { had } => {
+                self.client.batch(clock::to_millis(now), |batch| {
+                    had.doubtful_subjects()
+                        .for_each(|subject| batch.mark_if_from(subject, DIRECT, Reason::BusLoss));
+                });
+                None
+            }
+        }
+    }
+
+    pub fn is_moving(&self) -> bool {
+        self.moving.is_some()
+    }
+
     /// Publishes the messages at the start of `input` that are for local clients, in one batch.
     fn publish(&mut self, input: &mut &[u8], now: Nanos) {
         let Self { cluster, client, announcements, subscriptions, scratch, .. } = self;
@@ -152,6 +265,7 @@ impl Link {
                 match subscriptions.role(sid, message.subject) {
                     Some(Role::Lane(lane)) => intake.take(lane, message, batch, scratch)?,
                     Some(Role::Refusals) => intake.take_refusal(message, batch)?,
+                    Some(Role::Replies) => intake.take_reply(message, batch, scratch),
                     Some(Role::Announcements) => {
                         announcements.take(message, intake.cluster, batch, now)
                     }
@@ -194,7 +308,14 @@ impl Link {
                     .into_iter()
                     .for_each(|request| asking.post(request));
             }
-            Some(Role::Answers) => return cluster.shared.mail.deliver(&message),
+            Some(Role::Answers) => {
+                let token = subject::text(subject::tokens(subject).last().unwrap_or_default());
+                return match token.strip_prefix(TOKEN_START).and_then(|number| number.parse().ok())
+                {
+                    Some(question) => cluster.shared.questions.hear(question, payload),
+                    None => cluster.shared.mail.deliver(&message),
+                };
+            }
             _ => {
                 return refuse(
                     cluster.vpn.monitor(),
@@ -215,13 +336,10 @@ impl Link {
 
     /// A server whose settings are reloaded may say that it has another limit.
     fn take_info(&mut self, json: &[u8]) {
-        #[derive(Deserialize)]
-        struct Info {
-            max_payload: usize,
-        }
-        if let (Ok(Info { max_payload }), Some(connection)) =
+        if let (Ok(Info { max_payload, ldm, .. }), Some(connection)) =
             (serde_json::from_slice(json), &mut self.connection)
         {
+            self.is_server_lame |= ldm;
             connection.max_payload = max_payload;
             self.cluster.shared.change_admission(|admission| admission.max_payload = max_payload);
         }
@@ -260,7 +378,7 @@ impl Link {
         if still >= 2 * BEAT_INTERVAL {
             self.excuse_silence(now);
         }
-        if still >= SILENCE && self.connection.is_some() {
+        if still >= self.cluster.shared.timeout && self.connection.is_some() {
             self.cluster.lose("stalled", now, |_| true);
         }
         self.last_run = now;
@@ -276,11 +394,12 @@ impl Link {
     #[must_use]
     pub fn tick(&mut self, now: Nanos) -> bool {
         self.wake(now);
+        self.cluster.shared.questions.expire(now);
         if !self.cluster.is_on_the_bus {
             self.cluster.distrust_departed_publishers();
         }
         let Some(connection) = &mut self.connection else { return true };
-        if !connection.keep_alive(now) {
+        if !connection.keep_alive(self.cluster.shared.timeout, now) {
             return false;
         }
         // By then the others know this node's clock, and have subscribed if they reconnected too.
@@ -340,6 +459,13 @@ impl Link {
     }
 
     fn fill_output(&mut self, now: Nanos) {
+        if self
+            .moving
+            .as_ref()
+            .is_some_and(|moving| !matches!(moving.stage, Stage::PassingOver { .. }))
+        {
+            return;
+        }
         let Self { cluster, subscriptions, sender, connection: Some(connection), .. } = self else {
             // Their askers will have given up.
             return drop(self.cluster.shared.outgoing.take_replies());

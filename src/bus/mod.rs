@@ -6,6 +6,7 @@
 //! | The socket and the timers | [`driver`], [`nats`] | The link's thread |
 //! | What the broker asks of the link | [`handle`] | The broker's threads |
 //! | `$GET` and `$CACHE` across nodes | [`asking`], [`answering`] | Tasks |
+//! | Queue groups and JetStream, on a second connection | [`groups`], [`replicated`] | Tasks |
 //!
 //! A *lane* is one of the disjoint patterns that a node subscribes to, an *origin* is one run of
 //! one node, and a *beat* is an origin's regular message about itself.
@@ -20,17 +21,22 @@ mod copy;
 mod copying;
 mod deletions;
 mod driver;
+mod groups;
 mod handle;
 mod history;
+mod inboxes;
 mod inside;
 mod instance;
 mod intake;
 mod ledger;
 mod link;
 mod mail;
+mod moving;
 mod nats;
 mod outgoing;
 mod patterns;
+mod questions;
+mod replicated;
 mod sender;
 mod shared;
 #[cfg(test)]
@@ -71,6 +77,7 @@ const START_PATIENCE: Duration = Duration::from_secs(2);
 pub async fn start(
     vpn: Arc<Vpn>,
     settings: &settings::Bus,
+    durables: &settings::Durables,
     folder: &Path,
     context: &Context,
 ) -> anyhow::Result<()> {
@@ -78,9 +85,22 @@ pub async fn start(
     let id = (getrandom::u64()? | DIRECT).max(DIRECT + 1);
     let (mail, requests) = Mail::new(&vpn.resources.memory);
     let deletions = open_deletions(folder.join("deletions"))?;
-    let shared = Shared::new(&vpn, id, &settings.subjects, mail, deletions, clock::nanos());
+    let shared = Shared::new(&vpn, id, settings, mail, deletions, clock::nanos());
     let link = Link::new(&vpn, &shared, clock::nanos())?;
-    vpn.join_bus(Arc::new(Handle { shared: shared.clone(), vpn: Arc::downgrade(&vpn) }));
+    let (handle, side) = Handle::new(&vpn, &shared);
+    vpn.join_bus(Arc::new(handle));
+    let connected = side.clone().run(dialer.clone());
+    if settings.replicated.is_empty() {
+        context.spawn_vital("the second connection to the bus", connected);
+    } else {
+        let replicating =
+            replicated::start(&vpn, &shared, side, (settings, durables), context.stop.clone());
+        // It outlives the stop by a moment, to hand back what this node's subscribers held.
+        let both = async {
+            tokio::select! { () = connected => {}, () = replicating => {} }
+        };
+        context.tasks.spawn(context.vitals.clone().watch("the replication of durables", both));
+    }
     context.spawn_vital(
         "the answering of requests across nodes",
         answering::serve(vpn.clone(), shared.clone(), requests),
@@ -144,6 +164,7 @@ fn open_deletions(path: PathBuf) -> anyhow::Result<(Deletions, SaveDeletions)> {
 #[cfg(fuzzing)]
 pub fn fuzz(bytes: &[u8]) {
     nats::protocol::fuzz(bytes);
+    replicated::fuzz(bytes);
     stamp::fuzz(bytes);
     wire::fuzz(bytes);
 }

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::cluster::Cluster;
+use super::inboxes::Listening;
 use super::nats::Connection;
 use super::stamp::{Stamper, Timing};
 use crate::broker::order::{Evidence, MessageId, Published, Span};
@@ -17,6 +18,7 @@ pub struct Sender {
     refusals: String,
     /// The queue still holds what was published before this connection was made.
     pub has_backlog: bool,
+    pub listening: Listening,
 }
 
 impl Sender {
@@ -25,6 +27,7 @@ impl Sender {
             stamper: Stamper::new(cluster.shared.space, cluster.ledger.id),
             refusals: cluster.shared.internal("refused"),
             has_backlog: true,
+            listening: Listening::default(),
         }
     }
 
@@ -61,12 +64,20 @@ impl Sender {
         let is_recovering = cluster.is_recovering();
         let mut sent = 0;
         for item in parcel.items() {
+            if !matches!(item.kind, ItemKind::Request | ItemKind::Announcement)
+                && let Some(reply) = cluster.shared.uncarried_reply(&item.message)
+            {
+                self.listening.listen(reply, connection, item.time.max(connection.caught_up_to));
+            }
             match item.kind {
+                ItemKind::Listen => {}
                 ItemKind::Request => connection.publish(item.message),
-                ItemKind::Announcement => {
+                ItemKind::Announcement | ItemKind::Reply => {
                     self.stamper.begin();
-                    connection
-                        .publish(Message { headers: self.stamper.end(None, &[]), ..item.message });
+                    connection.publish(Message {
+                        headers: self.stamper.end(None, item.message.headers),
+                        ..item.message
+                    });
                     sent += 1;
                 }
                 ItemKind::Carried | ItemKind::Refused => {
@@ -88,9 +99,9 @@ impl Sender {
         cluster: &mut Cluster,
         connection: &mut Connection,
     ) -> bool {
-        let Item { kind, message, time, follows } = item;
+        let Item { kind, message, time, follows, notes } = item;
         let wait = time - parcel.earliest;
-        let timing = Some(Timing { time, wait, connection: parcel.connection, follows });
+        let timing = Some(Timing { time, wait, connection: parcel.connection, follows, notes });
         self.stamper.begin();
         let place = cluster.ledger.number(message.subject, |lane, n| self.stamper.number(lane, n));
         let headers = self.stamper.end(timing, message.headers);

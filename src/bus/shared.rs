@@ -6,24 +6,25 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use serde_json::json;
 
 use super::admission::Admission;
 use super::clocks::Stalls;
 use super::deletions::Deletions;
-use super::ledger::SILENCE;
+use super::inboxes::{Recent, inbox_of, reply_of};
 use super::mail::Mail;
 use super::outgoing::Outgoing;
-use super::patterns::{Carried, INTERNAL};
+use super::patterns::{Carried, INTERNAL, is_internal};
+use super::questions::Questions;
 use super::view::View;
 use super::wire;
 use crate::broker::order::{Deletion, Order, OriginId};
 use crate::broker::parcel::Parcel;
 use crate::broker::report::EventReport;
-use crate::broker::{Counter, Monitor, Vpn};
-use crate::clock::Nanos;
-use crate::subject;
+use crate::broker::{Counter, Message, Monitor, Vpn, is_queue};
+use crate::clock::{self, Nanos};
+use crate::{settings, subject};
 
 const KEPT_EVENTS: usize = 256;
 const MAX_EVENT_BYTES: usize = 8 << 10;
@@ -36,7 +37,14 @@ pub struct Shared {
     pub carried: Carried,
     /// Keeps VPNs of different names apart, should they meet in one NATS account.
     pub space: u32,
+    /// `bus.timeout`.
+    pub timeout: Nanos,
+    pub replicates: bool,
     pub order: Order,
+    pub questions: Questions,
+    /// The inboxes of requests that have come from the bus.
+    owed: RwLock<Recent<()>>,
+    owes_any: AtomicBool,
     pub admission: ArcSwap<Admission>,
     pub outgoing: Outgoing,
     pub mail: Mail,
@@ -57,7 +65,7 @@ impl Shared {
     pub fn new(
         vpn: &Vpn,
         id: OriginId,
-        subjects: &[String],
+        settings: &settings::Bus,
         mail: Mail,
         (deletions, save_deletions): (Deletions, SaveDeletions),
         now: Nanos,
@@ -66,8 +74,16 @@ impl Shared {
         let max_subjects = caches.iter().map(|cache| cache.settings.max_subjects);
         let order = Order::new(id, caches.len(), max_subjects.fold(0, u64::saturating_add));
         order.set_deletions(deletions.all().cloned().collect());
+        let replicated = settings.replicated.iter().filter(|pattern| !is_queue(pattern.as_bytes()));
         Arc::new(Self {
-            carried: Carried::new(subjects),
+            carried: Carried::new(
+                &settings.subjects.iter().chain(replicated).cloned().collect::<Vec<_>>(),
+            ),
+            timeout: settings.timeout.as_nanos() as Nanos,
+            replicates: !settings.replicated.is_empty(),
+            questions: Questions::default(),
+            owed: RwLock::default(),
+            owes_any: AtomicBool::new(false),
             space: wire::checksum(&vpn.name),
             order,
             admission: ArcSwap::default(),
@@ -91,7 +107,30 @@ impl Shared {
 
     /// Where the answers to this node's requests come.
     pub fn inbox(&self, last_token: impl std::fmt::Display) -> String {
-        format!("{INTERNAL}.inbox.{:x}.{last_token}", self.order.own)
+        inbox(self.order.own, last_token)
+    }
+
+    /// The reply subject of a message, if the answer has to be brought back specially.
+    #[inline]
+    pub fn uncarried_reply<'a>(&self, message: &Message<'a>) -> Option<&'a [u8]> {
+        if message.reply.is_empty() && message.headers.is_empty() {
+            return None;
+        }
+        reply_of(message).filter(|reply| !self.carried.holds(reply) && !is_internal(reply))
+    }
+
+    /// Notes that the answers to a message from the bus are to go there.
+    #[inline]
+    pub fn owe_reply(&self, message: &Message<'_>) {
+        if let Some(reply) = self.uncarried_reply(message) {
+            drop(self.owed.write().note(&inbox_of(reply), clock::nanos(), || ()));
+            self.owes_any.store(true, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub fn owes_reply(&self, subject: &[u8]) -> bool {
+        self.owes_any.load(Relaxed) && self.owed.read().contains(&inbox_of(subject))
     }
 
     pub fn send(&self, parcel: Parcel, monitor: &Monitor) {
@@ -114,7 +153,7 @@ impl Shared {
     pub fn answers(&self, cache_number: usize, now: Nanos) -> bool {
         let view = self.view.load();
         let own = &view.own[cache_number];
-        let is_awake = now < self.last_run.load(Relaxed) + SILENCE;
+        let is_awake = now < self.last_run.load(Relaxed) + self.timeout;
         own.standing.patterns.is_empty() || (own.answers && is_awake)
     }
 
@@ -148,6 +187,11 @@ impl Shared {
         }
         deletions
     }
+}
+
+/// Where the answers to a node's requests come.
+pub fn inbox(origin: OriginId, last_token: impl std::fmt::Display) -> String {
+    format!("{INTERNAL}.inbox.{origin:x}.{last_token}")
 }
 
 /// Counts something from the bus that is not acted on.

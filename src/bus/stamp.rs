@@ -1,12 +1,12 @@
 //! The headers that a node adds to a message for the other nodes.
 //!
 //! ```text
-//! Tickwell-Bus: <space> <origin> <lane>=<number>... t<time> c<connection> w<wait> f<origin>:<tag>
+//! Tickwell-Bus: <space> <origin> <lane>=<number>... t<time> c<connection> w<wait> f<origin>:<tag> q<question> g1
 //! Tickwell-Headers: <the published header block in base64>
 //! ```
 //!
 //! Numbers are hexadecimal. The message was published between `time - wait` and `time` on its
-//! node's clock, and after the message that `f` names. Version 0.1.0 writes none of the lettered
+//! node's clock, and after the message that `f` names. `q` and `g` are its [`Notes`]. Version 0.1.0 writes none of the lettered
 //! words and skips them when it reads. It keeps neither the order nor the spacing of header lines,
 //! so `Tickwell-Headers` comes with any block that has more to it than one plain line.
 
@@ -14,6 +14,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use crate::broker::headers;
 use crate::broker::order::{DIRECT, MessageId, OriginId};
+use crate::broker::parcel::Notes;
 use crate::clock::Nanos;
 
 const STAMP: &str = "Tickwell-Bus";
@@ -22,7 +23,7 @@ const FIRST_LINE: &[u8] = b"NATS/1.0\r\n";
 /// How the headers of a message begin when a node wrote them.
 const STAMPED: &[u8] = b"NATS/1.0\r\nTickwell-Bus: ";
 /// The longest stamp without its lanes' numbers, with the rest of an otherwise empty block.
-pub const MAX_LEN: usize = STAMPED.len() + 8 + 17 + 3 * 18 + 35 + 4;
+pub const MAX_LEN: usize = STAMPED.len() + 8 + 17 + 4 * 18 + 35 + 3 + 4;
 /// The most that one lane's number adds.
 pub const MAX_LANE_LEN: usize = 26;
 
@@ -45,6 +46,7 @@ pub struct Timing {
     pub wait: Nanos,
     pub connection: u64,
     pub follows: Option<MessageId>,
+    pub notes: Notes,
 }
 
 impl Stamp {
@@ -70,6 +72,8 @@ impl Stamp {
                 (Some(b't'), _) => timing.time = value?,
                 (Some(b'c'), _) => timing.connection = value?,
                 (Some(b'w'), _) => timing.wait = value?,
+                (Some(b'q'), _) => timing.notes.question = value,
+                (Some(b'g'), _) => timing.notes.has_served_groups = true,
                 (Some(b'f'), Some((b':', rest))) => {
                     *text = rest;
                     timing.follows = Some(MessageId { origin: value?, tag: take_hex(text)? });
@@ -111,10 +115,23 @@ fn take_hex(text: &mut &[u8]) -> Option<u64> {
 
 #[inline]
 fn put_hex(before: &[u8], value: u64, out: &mut Vec<u8>) {
-    let digits: [u8; 16] =
-        std::array::from_fn(|at| b"0123456789abcdef"[(value >> (60 - 4 * at)) as usize & 15]);
+    /// The eight digits of `half`, worked out side by side in the bytes of one number.
+    fn digits(half: u32) -> u64 {
+        const ONES: u64 = 0x0101_0101_0101_0101;
+        let mut spread = u64::from(half);
+        spread = (spread | spread << 16) & 0x0000_ffff_0000_ffff;
+        spread = (spread | spread << 8) & 0x00ff_00ff_00ff_00ff;
+        spread = (spread | spread << 4) & (15 * ONES);
+        let letters = (spread + 6 * ONES) >> 4 & ONES;
+        spread + u64::from(b'0') * ONES + letters * u64::from(b'a' - b'9' - 1)
+    }
+    let zeros = (value | 1).leading_zeros() / 4;
+    let value = value << (4 * zeros);
+    let all = u128::from(digits((value >> 32) as u32)) << 64 | u128::from(digits(value as u32));
     out.extend_from_slice(before);
-    out.extend_from_slice(&digits[(value | 1).leading_zeros() as usize / 4..]);
+    // Copying all sixteen is quicker than copying a number of them that varies.
+    out.extend_from_slice(&all.to_be_bytes());
+    out.truncate(out.len() - zeros as usize);
 }
 
 /// Writes the header blocks of one node's messages: [`Self::begin`], the numbers, [`Self::end`].
@@ -147,7 +164,7 @@ impl Stamper {
     #[inline]
     pub fn end(&mut self, timing: Option<Timing>, published: &[u8]) -> &[u8] {
         let block = &mut self.block;
-        if let Some(Timing { time, wait, connection, follows }) = timing {
+        if let Some(Timing { time, wait, connection, follows, notes }) = timing {
             put_hex(b" t", time, block);
             put_hex(b" c", connection, block);
             if wait != 0 {
@@ -156,6 +173,12 @@ impl Stamper {
             if let Some(MessageId { origin, tag }) = follows {
                 put_hex(b" f", origin, block);
                 put_hex(b":", tag, block);
+            }
+            if let Some(question) = notes.question {
+                put_hex(b" q", question, block);
+            }
+            if notes.has_served_groups {
+                put_hex(b" g", 1, block);
             }
         }
         block.extend_from_slice(b"\r\n\r\n");
@@ -251,7 +274,9 @@ pub fn fuzz(bytes: &[u8]) {
     }
     if headers::Instructions::read(bytes, false).is_ok() {
         let follows = Some(MessageId { origin: u64::MAX, tag: u64::MAX });
-        let timing = Timing { time: u64::MAX, wait: u64::MAX, connection: u64::MAX, follows };
+        let notes = Notes { question: Some(u64::MAX), has_served_groups: true };
+        let timing =
+            Timing { time: u64::MAX, wait: u64::MAX, connection: u64::MAX, follows, notes };
         let mut stamper = Stamper::new(u32::MAX, u64::MAX);
         stamper.number(u32::MAX, u64::MAX);
         let block = stamper.end(Some(timing), bytes);
@@ -278,6 +303,13 @@ mod tests {
 
     proptest::proptest! {
         #![proptest_config(crate::seeded(512))]
+        #[test]
+        fn numbers_are_written_in_hexadecimal(value: u64, shift in 0..64) {
+            let mut written = Vec::new();
+            put_hex(b" t", value >> shift, &mut written);
+            assert_eq!(written, format!(" t{:x}", value >> shift).as_bytes());
+        }
+
         #[test]
         fn any_input_is_read_or_refused(
             block in "NATS/1.0( 503 x)?(\r\n[aB]: ?[xé ]{0,2}){0,3}\r\n\r\n",

@@ -1,5 +1,6 @@
 //! What the link subscribes to on the bus, and which of that the server has denied it.
 
+use super::inboxes::FIRST_SID;
 use super::nats::{Connection, Sid};
 use super::patterns::covers;
 use crate::clock::{MILLISECOND, Nanos};
@@ -24,6 +25,14 @@ pub enum Role {
     /// `$GET` and `$CACHE` for the instance with this number, or else for the node.
     Requests(Option<usize>),
     Answers,
+    /// Answers to the requests of this node's clients.
+    Replies,
+}
+
+impl Role {
+    pub fn is_for_clients(self) -> bool {
+        matches!(self, Self::Lane(_) | Self::Refusals | Self::Announcements | Self::Replies)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +74,9 @@ impl Subscriptions {
     /// message to an inbox like that, under the subject that it was first published on.
     #[inline]
     pub fn role(&self, sid: Sid, subject: &[u8]) -> Option<Role> {
+        if sid >= FIRST_SID {
+            return Some(Role::Replies);
+        }
         self.0.get(sid).filter(|found| covers(&found.pattern, subject)).map(|found| found.role)
     }
 
@@ -99,9 +111,11 @@ impl Subscriptions {
     /// Takes the server's word that it denies a subscription, whose pattern `error` quotes.
     pub fn deny(&mut self, error: &str, now: Nanos) {
         let is_named = |found: &Subscription| error.contains(&format!("\"{}\"", found.pattern));
-        // The server escapes some characters, and then it may mean any of them.
-        let names_one = self.0.iter().any(is_named);
-        for subscription in self.0.iter_mut().filter(|found| !names_one || is_named(found)) {
+        // The server escapes some characters, and then it may mean any of them. Otherwise one that
+        // is not here is a client's inbox.
+        let is_vague =
+            !self.0.iter().any(is_named) && (error.contains('\\') || !error.contains('"'));
+        for subscription in self.0.iter_mut().filter(|found| is_vague || is_named(found)) {
             subscription.state = State::Denied { at: now };
         }
     }

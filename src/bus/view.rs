@@ -1,11 +1,14 @@
 //! The cluster as this node last saw it, for requests and reports.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::ledger::Ledger;
 use super::patterns::any_covers;
-use super::wire::Standing;
+use super::wire::{Beat, Standing};
+use crate::broker::order::OriginId;
 use crate::broker::report::{Health, InstanceReport};
+use crate::clock::Nanos;
 
 pub struct Own {
     pub standing: Standing,
@@ -20,6 +23,11 @@ pub struct Peer {
     pub standing: Standing,
 }
 
+pub struct Node {
+    pub heard: Nanos,
+    pub beat: Arc<Beat>,
+}
+
 #[derive(Default)]
 pub struct View {
     /// The node is connected, and has begun to send.
@@ -27,6 +35,8 @@ pub struct View {
     /// In the order of the VPN's caches.
     pub own: Vec<Own>,
     pub peers: Vec<Peer>,
+    /// The other nodes that are not silent.
+    pub nodes: BTreeMap<OriginId, Node>,
 }
 
 impl View {
@@ -42,7 +52,28 @@ impl View {
             let standings = origin.beat.iter().flat_map(|beat| beat.instances.iter().cloned());
             peers.extend(standings.map(|standing| Peer { node: node.clone(), silent, standing }));
         }
-        Self { is_on_the_bus, own, peers }
+        let heard = ledger.origins.iter().filter(|(_, origin)| !origin.silent);
+        let nodes = heard.filter_map(|(&id, origin)| {
+            Some((id, Node { heard: origin.heard, beat: origin.beat.clone()? }))
+        });
+        Self { is_on_the_bus, own, peers, nodes: nodes.collect() }
+    }
+
+    /// The addresses of the nodes that serve just the cache clusters that this one does.
+    pub fn neighbours(&self) -> Vec<String> {
+        let own = self
+            .own
+            .iter()
+            .map(|own| &own.standing)
+            .filter(|standing| !standing.patterns.is_empty());
+        let clusters = BTreeSet::from_iter(own.map(|standing| &standing.cluster));
+        let serves_the_same = |beat: &&Beat| {
+            beat.instances.iter().all(|instance| instance.health == Health::Serving)
+                && BTreeSet::from_iter(beat.instances.iter().map(|instance| &instance.cluster))
+                    == clusters
+        };
+        let beats = self.nodes.values().map(|node| &*node.beat).filter(serves_the_same);
+        BTreeSet::from_iter(beats.filter_map(|beat| beat.advertise.clone())).into_iter().collect()
     }
 
     pub fn health(&self) -> Health {
@@ -63,6 +94,7 @@ pub fn report(node: &str, standing: &Standing, unheard: Option<&str>) -> Instanc
         Health::Serving => "serving",
         Health::Copying => "copying",
         Health::Stopped => "stopped",
+        Health::Draining => "draining",
     };
     InstanceReport {
         node: node.into(),

@@ -8,6 +8,7 @@
 //! _TICKWELL.<space>.to.<origin>.page  serial: u64 | last: u8 | a piece of: Page as JSON, LF, records
 //! _TICKWELL.<space>.ask.<cluster or node>.<name>.<request's subject>    a forwarded request
 //! _TICKWELL.inbox.<origin>.<number>   its answers
+//! _TICKWELL.inbox.<origin>.q<number>  the confirmations of a persistent message that was stamped so
 //! ```
 //!
 //! Version 0.1.0 sends none of the fields that have a default, and ignores them.
@@ -61,6 +62,14 @@ pub struct Beat {
     /// A digest of the deletions that it knows of.
     #[serde(default)]
     pub deletions: Option<u64>,
+    /// The patterns that it takes from the bus, and answers questions about.
+    #[serde(default)]
+    pub carries: Vec<String>,
+    #[serde(default)]
+    pub replicates: bool,
+    /// Where the other nodes' clients may move to. It is left out while the node drains.
+    #[serde(default)]
+    pub advertise: Option<String>,
 }
 
 /// Some of the deletions that a node knows of, with their spans on its clock.

@@ -1,9 +1,9 @@
 //! The connection that every client command makes.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use async_nats::{
     Client, ConnectErrorKind, ConnectOptions, Event, Message, Request, RequestErrorKind, ServerAddr,
 };
@@ -12,7 +12,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 use tokio::sync::mpsc;
 
-use crate::subject;
+use crate::{nkey, subject};
 
 pub const DEFAULT_SERVER: &str = "nats://127.0.0.1:4222";
 /// Messages that the library holds for a subscription before it drops some. The commands run on
@@ -22,7 +22,7 @@ const LIBRARY_BACKLOG: usize = 1 << 22;
 #[derive(clap::Args, Clone, Default)]
 #[command(next_help_heading = "Connection")]
 pub struct Connection {
-    /// The broker; tls://HOST:PORT insists on TLS
+    /// The broker, or several with commas between; tls://HOST:PORT insists on TLS
     #[arg(short, long, global = true, value_name = "URL")]
     #[arg(env = "TICKWELL_SERVER", hide_env_values = true)]
     #[arg(default_value = DEFAULT_SERVER)]
@@ -60,11 +60,13 @@ impl Connection {
 
     /// Connects under `name`, which the broker lists with the sessions.
     pub async fn open(&self, name: &str) -> Result<(Client, Watch)> {
-        let address: ServerAddr = self.server.parse().context("--server")?;
+        let addresses = self.server.split(',').map(|url| url.trim().parse());
+        let addresses: Vec<ServerAddr> = addresses.collect::<Result<_, _>>().context("--server")?;
         let (sender, events) = mpsc::channel(64);
         let mut options = ConnectOptions::new()
             .name(name)
-            .ignore_discovered_servers()
+            .retain_servers_order()
+            .require_tls(addresses.iter().any(ServerAddr::tls_required))
             .subscription_capacity(LIBRARY_BACKLOG)
             .connection_timeout(self.timeout)
             .request_timeout(Some(self.timeout))
@@ -72,7 +74,7 @@ impl Connection {
                 let sender = sender.clone();
                 async move { drop(sender.send(event).await) }
             });
-        options = self.with_login(options, &address)?;
+        options = self.with_login(options, &addresses[0])?;
         if self.tls_first {
             options = options.tls_first();
         }
@@ -80,8 +82,10 @@ impl Connection {
             std::fs::File::open(ca).with_context(|| format!("--ca {}", ca.display()))?;
             options = options.add_root_certificates(ca.clone()).require_tls(true);
         }
-        let place = format!("{}:{}", address.host(), address.port());
-        let client = options.connect(address).await.map_err(|error| match error.kind() {
+        let places: Vec<_> =
+            addresses.iter().map(|at| format!("{}:{}", at.host(), at.port())).collect();
+        let place = places.join(" or ");
+        let client = options.connect(addresses).await.map_err(|error| match error.kind() {
             ConnectErrorKind::AuthorizationViolation => {
                 anyhow!("{place} refused the login; check --user and the password, the token or the nkey")
             }
@@ -97,7 +101,7 @@ impl Connection {
         Ok(match (user.zip(password), &self.token, &self.nkey) {
             (Some((user, password)), None, None) => options.user_and_password(user, password),
             (None, Some(token), None) => options.token(token.clone()),
-            (None, None, Some(file)) => options.nkey(read_seed(file)?),
+            (None, None, Some(file)) => options.nkey(nkey::read_seed(file).context("--nkey")?),
             (None, None, None) if self.user.is_some() => {
                 bail!("--user needs a password, in TICKWELL_PASSWORD or --password")
             }
@@ -111,15 +115,6 @@ impl Connection {
             ),
         })
     }
-}
-
-/// The errors quote neither the file nor its name, as either may be the seed.
-fn read_seed(file: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(file).context("--nkey takes a file that holds the seed")?;
-    ensure!(!text.contains("NATS USER JWT"), "--nkey: JWTs are not supported; give the seed alone");
-    let mut words = text.trim_start_matches('\u{feff}').split_whitespace();
-    let seed = words.find(|word| word.starts_with("SU") && nkeys::KeyPair::from_seed(word).is_ok());
-    Ok(seed.context("--nkey: the file holds no user's seed, which starts with SU")?.to_owned())
 }
 
 /// The news that the library gives aside from any call: refusals and a lost connection.

@@ -45,6 +45,8 @@ enum Command {
     Cache(admin::cache::Cache),
     /// List and delete durable subscriptions and queues, and retry dead letters
     Durable(admin::durable::Durable),
+    /// Have a node send its clients to the other nodes, and then exit
+    Drain(admin::drain::Drain),
     /// Check the settings, and print each one in force with its source
     Config(show_config::ShowConfig),
     /// Hash a password from standard input, for [users.NAME]
@@ -91,6 +93,7 @@ impl Command {
             Self::Stats(command) => as_client(command.run())?,
             Self::Cache(command) => as_client(command.run())?,
             Self::Durable(command) => as_client(command.run())?,
+            Self::Drain(command) => as_client(command.run())?,
             Self::Config(command) => command.run()?,
             Self::Passwd => passwd::run()?,
             Self::Token => token::run()?,

@@ -19,7 +19,7 @@ use crate::settings::Settings;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "SIGHUP rereads users and certificates. SIGTERM and SIGINT save the images and exit."
+    after_help = "SIGHUP rereads users and certificates. SIGTERM and SIGINT save the images and exit. SIGUSR2 first sends the clients to other nodes."
 )]
 pub struct Serve {
     #[command(flatten)]
@@ -76,6 +76,7 @@ impl Serve {
         let mut hangup = signal(SignalKind::hangup())?;
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut drain = signal(SignalKind::user_defined2())?;
         let server = Server::start(settings, Default::default()).await?;
         // Whoever sees the ready line can then read what the start had to say. The listeners run
         // on other threads meanwhile.
@@ -90,6 +91,8 @@ impl Serve {
                 failure = server.failed() => return Err(failure.into()),
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
+                _ = drain.recv() => server.drain(),
+                () = server.drained() => break,
                 _ = hangup.recv() => match self.reload(&server, demo_dir) {
                     Ok(()) => info!("reloaded the settings"),
                     Err(why) => error!("kept the old settings: {}", printable(&format!("{why:#}"))),

@@ -13,7 +13,8 @@ use super::section::{Record, Section};
 use super::values::{self, Choice, FlowTime, List, Time, count, file, pattern, size, switch};
 use super::{ConfigError, Effective, users};
 use crate::settings::{
-    Bus, Cache, DEFAULT_VPN, Durables, Flow, GIB, Limits, Listen, Log, MIB, Settings, Tls, Vpn,
+    Bus, Cache, DEFAULT_VPN, Durables, Flow, GIB, Limits, Listen, Log, MIB, Settings, Tls,
+    USUAL_TIMEOUT, Vpn,
 };
 use crate::subject;
 
@@ -23,6 +24,7 @@ const ANY_COUNT: RangeInclusive<u32> = 1..=1_000_000_000;
 const TEN_YEARS: Duration = Duration::from_secs(10 * 31_557_600);
 const ANY_TIME: Time = Time(Duration::ZERO..=TEN_YEARS);
 const SHORT_TIME: Time = Time(Duration::from_micros(1)..=Duration::from_secs(24 * 3600));
+const BUS_TIME: Time = Time(Duration::from_secs(1)..=Duration::from_secs(300));
 const BUFFER_SIZE: RangeInclusive<u64> = 16..=64 * MIB;
 
 const DEFAULT_CACHE: &str = "md";
@@ -53,6 +55,7 @@ fn settings(root: &Section) -> Settings {
     let no_auth_user = root.optional("no_auth_user", &values::text());
     let settings = Settings {
         name: root.or("name", values::node_name(), default.name),
+        advertise: root.optional("advertise", &values::reachable_address()),
         data_dir: root.or("data_dir", values::directory(), default.data_dir),
         allow_anonymous: root.or("allow_anonymous", switch(), default.allow_anonymous),
         save_interval: root.or("save_interval", ANY_TIME, default.save_interval),
@@ -276,6 +279,11 @@ fn bus(table: &Section, caches: &BTreeMap<String, Cache>) -> Bus {
     let bus = Bus {
         servers: table.required("servers", List(values::server_url())),
         subjects: table.or("subjects", List(pattern()), cached),
+        replicated: table.or("replicated", List(pattern()), Vec::new()),
+        replicas: table.or("replicas", count(1..=5), 3),
+        timeout: table.or("timeout", BUS_TIME, USUAL_TIMEOUT),
+        connect_timeout: table.or("connect_timeout", BUS_TIME, Duration::from_secs(2)),
+        nkey: table.optional("nkey", &file()),
         user: table.optional("user", &values::text()),
         password: table.optional("password", &values::secret()),
         token: table.optional("token", &values::secret()),
@@ -286,6 +294,9 @@ fn bus(table: &Section, caches: &BTreeMap<String, Cache>) -> Bus {
     };
     if bus.servers.is_empty() {
         table.refuse("servers", "expected at least one server");
+    }
+    if bus.nkey.is_some() && bus.credentials.is_some() {
+        table.refuse("nkey", "cannot go with credentials, which hold a key of their own");
     }
     for pair in [["user", "password"], ["tls_cert", "tls_key"]] {
         match pair.map(|key| table.given(key).is_some()) {

@@ -1,6 +1,7 @@
 //! The kinds of value that a key can take. Flags and legacy files give only text, so every kind
 //! also reads its text form.
 
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -288,11 +289,21 @@ pub fn listen_address() -> impl Kind<Value = Option<String>> {
         if text.eq_ignore_ascii_case("off") {
             return Some(None);
         }
-        let (host, port) = text.rsplit_once(':')?;
-        let named = is_host_name(host) && port.parse::<u16>().is_ok();
-        (named || text.parse::<std::net::SocketAddr>().is_ok()).then(|| Some(text.to_owned()))
+        port_of(text).map(|_| Some(text.to_owned()))
     };
     scalar("\"HOST:PORT\" or \"off\"", parse, |address| address.as_deref().unwrap_or("off").into())
+}
+
+/// An address that others can connect to.
+pub fn reachable_address() -> impl Kind<Value = String> {
+    let is_any = |text: &str| text.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_unspecified());
+    let parse = move |text: &str| (port_of(text)? != 0 && !is_any(text)).then(|| text.to_owned());
+    scalar("\"HOST:PORT\", as clients reach this node", parse, show_text)
+}
+
+fn port_of(address: &str) -> Option<u16> {
+    let (host, port) = address.rsplit_once(':')?;
+    port.parse().ok().filter(|_| is_host_name(host) || address.parse::<SocketAddr>().is_ok())
 }
 
 fn is_host_name(text: &str) -> bool {

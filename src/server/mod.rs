@@ -11,8 +11,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context as _;
+use futures_util::FutureExt;
 use tokio::net::TcpListener;
 use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
 
 use self::saved::SavedImages;
 use crate::broker::{Broker, Resources, Vpn};
@@ -63,6 +65,7 @@ pub struct Server {
     addresses: [Option<SocketAddr>; 3],
     node: Arc<Node>,
     started_with: Settings,
+    drained: CancellationToken,
 }
 
 /// What is opened from the data directory.
@@ -93,7 +96,13 @@ impl Server {
         let for_node = settings.clone();
         let node = Arc::new(spawn_blocking(move || Node::open(&for_node, &plugins)).await??);
         let context = Context::new(node.broker.clone(), tls, node.vitals.clone());
-        let mut server = Self { context, addresses: [None; 3], node, started_with: settings };
+        let mut server = Self {
+            context,
+            addresses: [None; 3],
+            node,
+            started_with: settings,
+            drained: CancellationToken::new(),
+        };
         server.start_tasks().await?;
         Ok(server)
     }
@@ -109,7 +118,8 @@ impl Server {
         for vpn in context.broker.vpns() {
             if let Some(link) = &settings.vpns[&vpn.name].bus {
                 let folder = folder_of(&settings.data_dir, &vpn.name);
-                bus::start(vpn.clone(), link, &folder, context).await?;
+                bus::start(vpn.clone(), link, &settings.vpns[&vpn.name].durables, &folder, context)
+                    .await?;
             }
         }
         let [nats, amqp, http] = listeners;
@@ -118,10 +128,16 @@ impl Server {
             context.spawn_vital("the HTTP listener", serving);
         }
         if let Some(listener) = nats {
-            context.spawn_vital("the NATS listener", nats::serve(listener, context.clone()));
+            context.spawn_vital(
+                "the NATS listener",
+                until_draining(nats::serve(listener, context.clone()), context),
+            );
         }
         if let Some(listener) = amqp {
-            context.spawn_vital("the AMQP listener", amqp::serve(listener, context.clone()));
+            context.spawn_vital(
+                "the AMQP listener",
+                until_draining(amqp::serve(listener, context.clone()), context),
+            );
         }
         let broker = context.broker.clone();
         context.spawn_vital("the tick", async move { broker.keep_up().await });
@@ -130,6 +146,13 @@ impl Server {
             context.spawn_vital("the saving of images", saving);
         }
         context.spawn(stop_at_failure(context.clone()));
+        let (broker, drained) = (context.broker.clone(), self.drained.clone());
+        context.spawn(async move {
+            broker.resources.draining.cancelled().await;
+            tracing::info!("draining");
+            broker.drain().await;
+            drained.cancel();
+        });
         Ok(())
     }
 
@@ -170,6 +193,16 @@ impl Server {
             tracing::warn!("settings other than users and tls have changed, and take a restart");
         }
         Ok(())
+    }
+
+    /// Begins to send the clients to other nodes.
+    pub(crate) fn drain(&self) {
+        self.context.broker.resources.draining.cancel();
+    }
+
+    /// Returns once they have gone, whoever asked for that.
+    pub(crate) async fn drained(&self) {
+        self.drained.cancelled().await;
     }
 
     /// Returns only if a thread or task that the server cannot do without has panicked.
@@ -216,6 +249,14 @@ impl Drop for Server {
 async fn stop_at_failure(context: Context) {
     context.vitals.failed().await;
     context.stop_tasks();
+}
+
+/// Closes a listener when the node begins to drain, so that its clients go elsewhere.
+fn until_draining<F: Future<Output = ()>>(
+    serving: F,
+    context: &Context,
+) -> impl Future<Output = ()> + use<F> {
+    context.broker.resources.draining.clone().run_until_cancelled_owned(serving).map(drop)
 }
 
 async fn bind(name: &str, address: Option<&str>) -> anyhow::Result<Option<TcpListener>> {

@@ -17,6 +17,7 @@ use super::refusal::Refusal;
 use super::report::{DurableReport, EventReport, InstanceReport, Retried};
 use super::vpn::Vpn;
 use crate::cache::Cache;
+use crate::settings::DEFAULT_VPN;
 use crate::{clock, subject};
 
 /// One user's view of its VPN.
@@ -69,8 +70,8 @@ impl Admin {
             false => durable.owner == self.account.name,
         };
         let now = clock::now();
-        let all = self.vpn.durables.journal.durables().into_iter();
-        let all = all.map(|durable| DurableReport::new(durable, now));
+        let all = self.vpn.durables.describe_all().into_iter();
+        let all = all.map(|(durable, replicated)| DurableReport::new(durable, replicated, now));
         all.filter(|durable| rights.admin || is_visible(durable)).collect()
     }
 
@@ -84,8 +85,27 @@ impl Admin {
 
     /// For its owner or an admin. Waits for the disk.
     pub fn delete_durable(&self, name: &str) -> Result<(), Refusal> {
-        self.vpn.durables.delete(name, &self.account)?;
+        self.vpn.durables.delete(name, &self.account, false)?;
         self.note("delete-durable", name.into());
+        Ok(())
+    }
+
+    /// As [`Self::delete_durable`], unless somebody is using it.
+    pub fn unsubscribe(&self, name: &str) -> Result<(), Refusal> {
+        self.vpn.durables.delete(name, &self.account, true)?;
+        self.note("delete-durable", name.into());
+        Ok(())
+    }
+
+    /// Has the node send its clients elsewhere, and then stop. That concerns every VPN, so it is for
+    /// the admins of the default one.
+    pub fn drain(&self) -> Result<(), Refusal> {
+        self.require_admin()?;
+        if self.vpn.name != DEFAULT_VPN {
+            return Err(Refusal::NotPermitted);
+        }
+        self.note("drain", self.vpn.resources.node_name.as_str().into());
+        self.vpn.resources.draining.cancel();
         Ok(())
     }
 

@@ -31,6 +31,10 @@ pub fn answer(admin: &Admin, operation: &str, body: &[u8]) -> Result<Vec<u8>, Re
             let name = Some(target()?.name).filter(|name| !name.is_empty());
             json!(admin.retry_dead_letters(name.as_deref())?)
         }
+        "drain" => {
+            admin.drain()?;
+            json!({"draining": admin.vpn.resources.node_name})
+        }
         "images" => json!(admin.images(&read_body(body)?)?),
         "images.delete" => json!({"deleted": admin.delete_images(&target()?.pattern)?}),
         "images.export" => {

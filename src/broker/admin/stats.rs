@@ -45,7 +45,10 @@ impl Admin {
             });
         }
         let journal = vpn.durables.journal.stats();
-        let journal = JOURNAL_COUNTERS.map(|(name, _, pick)| (name.to_owned(), pick(&journal)));
+        let replicas = vpn.durables.replicas.get();
+        let replicated = replicas.map(|replicas| replicas.stats()).unwrap_or_default();
+        let journal = JOURNAL_COUNTERS
+            .map(|(name, _, pick)| (name.to_owned(), pick(&journal) + pick(&replicated)));
         let own = Counter::ALL
             .iter()
             .map(|&(counter, name, _)| (name.into(), vpn.monitor().count(counter)));
@@ -66,6 +69,8 @@ impl Admin {
             uptime_seconds: (now - resources.started) / 1000,
             health: vpn.health(),
             bus: vpn.remote.get().map(|remote| remote.state()),
+            replication: replicas
+                .map(|replicas| replicas.problem().unwrap_or_else(|| "ready".into())),
             connections: connections.len() as u64,
             subscriptions: connections
                 .iter()

@@ -1,8 +1,8 @@
 //! Telling a publisher what became of a persistent message, or of a transaction.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::oneshot;
 
@@ -17,29 +17,61 @@ pub enum Confirmation {
     Caller(oneshot::Sender<Result<(), AppendError>>),
 }
 
-/// The disk and the subscribers each have a say in it, in either order. The last to
+/// The journal, the subscribers and the bus may each have a say in it, in any order. The last to
 /// [`Self::release`] it sends it.
 pub struct Answer {
     pub reply: ReplyPath,
-    stored: OnceLock<Result<Accepted, AppendError>>,
-    is_turned_away: AtomicBool,
+    says: Mutex<Says>,
+}
+
+#[derive(Default)]
+struct Says {
+    stored: Option<Result<Accepted, AppendError>>,
+    replicated: Option<Result<Accepted, AppendError>>,
+    /// Durables of other nodes that have it.
+    elsewhere: usize,
+    is_turned_away: bool,
+}
+
+impl Says {
+    fn outcome(self) -> Result<Accepted, AppendError> {
+        let stored = self.stored.transpose()?;
+        let replicated = self.replicated.transpose()?;
+        let is_duplicate = replicated.or(stored).ok_or(AppendError::Closed)?.is_duplicate;
+        let durables = stored.into_iter().chain(replicated).map(|each| each.durables);
+        Ok(Accepted { durables: durables.sum::<usize>() + self.elsewhere, is_duplicate })
+    }
 }
 
 impl Answer {
     pub fn new(reply: ReplyPath) -> Arc<Self> {
-        Arc::new(Self { reply, stored: OnceLock::new(), is_turned_away: AtomicBool::new(false) })
+        Arc::new(Self { reply, says: Mutex::default() })
     }
 
     /// Notes that a session had no room for the message.
     pub fn turn_away(&self) {
-        self.is_turned_away.store(true, Relaxed);
+        self.says.lock().is_turned_away = true;
     }
 
-    pub fn release(self: Arc<Self>, touched: &mut Touched) {
-        let Some(Self { reply, stored, is_turned_away }) = Arc::into_inner(self) else { return };
-        match stored.into_inner().unwrap_or(Err(AppendError::Closed)) {
+    pub fn note_replicated(&self, result: Result<Accepted, AppendError>) {
+        self.says.lock().replicated = Some(result);
+    }
+
+    pub fn note_elsewhere(&self, durables: usize) {
+        self.says.lock().elsewhere += durables;
+    }
+
+    pub fn release(self: Arc<Self>) {
+        self.release_in(&mut Touched::by_broker());
+    }
+
+    pub(in crate::broker) fn release_in(self: Arc<Self>, touched: &mut Touched) {
+        let Some(Self { reply, says }) = Arc::into_inner(self) else { return };
+        let says = says.into_inner();
+        let is_turned_away = says.is_turned_away;
+        match says.outcome() {
             Err(error) => reply.send_error(error.code(), &error.to_string(), touched),
-            Ok(_) if is_turned_away.into_inner() => {
+            Ok(_) if is_turned_away => {
                 reply.send_error("queue-full", "a subscriber's queue is full", touched);
             }
             Ok(Accepted { is_duplicate: true, .. }) => {
@@ -63,8 +95,8 @@ pub fn confirm(results: Answers<Confirmation>, monitor: &Monitor) {
                 if let Err(error) = &result {
                     monitor.raise("disk", || json!({"error": error.to_string()}));
                 }
-                _ = answer.stored.set(result);
-                answer.release(&mut touched);
+                answer.says.lock().stored = Some(result);
+                answer.release_in(&mut touched);
             }
         }
     }

@@ -1,33 +1,37 @@
-//! Durable subscriptions and queues, on top of the journal.
+//! Durable subscriptions and queues. The journal keeps them, or on replicated subjects the bus.
 //!
 //! A queue is a durable that is named after its subject, belongs to nobody and is always shared.
 
 mod answer;
-mod member;
+mod joining;
+mod replicas;
 mod retry;
 mod table;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use parking_lot::RwLock;
+use foldhash::HashMap;
+use parking_lot::{Mutex, RwLock};
 use serde_json::json;
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
-pub use self::answer::Answer;
-use self::answer::{Confirmation, confirm};
-use self::table::Table;
+use self::answer::confirm;
+pub use self::answer::{Answer, Confirmation};
+use self::joining::belongs_to;
+pub use self::joining::{Joining, Plan};
+pub use self::replicas::Replicas;
+pub use self::table::Table;
 use super::access::Account;
 use super::dead_letter;
+use super::feed::JournalFeed;
 use super::headers::Keeping;
-use super::options::Options;
 use super::outbox::Session;
 use super::record::{Message, Records};
 use super::refusal::Refusal;
 use super::report::Retried;
-use super::reserved::{QUEUE_PREFIX, TEMPORARY_QUEUE_PREFIX, is_queue};
-use super::selector::Selector;
+use super::reserved::{QUEUE_PREFIX, is_queue, is_temporary_queue};
 use super::shared::Shared;
 use super::users::Users;
 use crate::clock::{Millis, millis};
@@ -36,14 +40,17 @@ use crate::store::disk::DiskBudget;
 use crate::store::journal::{
     Accepted, Append, AppendError, Appended, AttachError, Callbacks, CreateError, Damage,
     DeadReason, Definition, DurableId, DurableInfo, Held, IdLimits, Journal, Lifetime, MessageId,
-    OpenError, WhenFull,
+    OpenError, Role, WhenFull,
 };
 use crate::subject;
 
 pub struct Durables {
     pub journal: Journal<Confirmation>,
+    pub replicas: OnceLock<Arc<dyn Replicas>>,
     /// Its lock comes after the routes', and before an outbox's.
     table: RwLock<Table>,
+    /// By their subjects, the connections that made them.
+    temporary_queues: Mutex<HashMap<String, u64>>,
 }
 
 /// Messages to be stored and deliveries to be acknowledged, all or none.
@@ -56,15 +63,7 @@ pub struct Unit<'a> {
 /// A queue that only the connection that made it may consume. Dropping it deletes the queue.
 pub struct TemporaryQueue {
     durables: Arc<Durables>,
-    id: DurableId,
     subject: String,
-}
-
-/// The durable that a session is about to join.
-struct Found {
-    id: DurableId,
-    selector: Option<Selector>,
-    is_new: bool,
 }
 
 impl Durables {
@@ -95,7 +94,12 @@ impl Durables {
                 table.add(id, &definition, None);
             }
         }
-        Ok(Arc::new(Self { journal, table: RwLock::new(table) }))
+        Ok(Arc::new(Self {
+            journal,
+            replicas: OnceLock::new(),
+            table: RwLock::new(table),
+            temporary_queues: Mutex::default(),
+        }))
     }
 
     /// Finds each durable's owner among the users, at the start and after a reload.
@@ -112,89 +116,87 @@ impl Durables {
         }
     }
 
+    /// The bus's store, if it is the one that keeps the messages of `subject`.
+    #[inline]
+    pub fn replicas_of(&self, subject: &[u8]) -> Option<&Arc<dyn Replicas>> {
+        self.replicas.get().filter(|replicas| replicas.covers(subject))
+    }
+
+    /// Whether so much waits to be stored that publishers should wait too.
+    pub fn is_behind(&self) -> bool {
+        self.journal.is_behind() || self.replicas.get().is_some_and(|replicas| replicas.is_behind())
+    }
+
     /// Makes `session` a member of its durable or queue, which is made if it is new.
     pub fn attach(&self, session: &Session, pattern: &str) -> Result<(), Refusal> {
-        let subscriber = &session.outbox.subscriber;
-        let options = session.options();
-        loop {
-            let Found { id, selector, is_new } = match is_queue(pattern.as_bytes()) {
-                true => self.queue_to_consume(pattern, options, subscriber.connection)?,
-                false => self.subscription(pattern, options, &subscriber.account)?,
-            };
-            match self.journal.attach(id, member::terms_of(session), member::listener_for(session))
-            {
-                Ok(reader) => {
-                    session.attach_durable(reader, selector, is_new);
-                    return Ok(());
-                }
-                Err(AttachError::InUse) => return Err(Refusal::InUse),
-                // It was deleted just now, and the next round makes it afresh.
-                Err(AttachError::Gone) => {}
-            }
-        }
-    }
-
-    fn queue_to_consume(
-        &self,
-        subject: &str,
-        options: &Options,
-        connection: u64,
-    ) -> Result<Found, Refusal> {
-        let known = self.journal.id_of(subject);
-        let maker = known.and_then(|id| self.table.read().maker_of(id));
-        if maker.is_some_and(|maker| maker != connection) {
-            return Err(Refusal::NotPermitted);
-        }
-        let id = match known {
-            Some(id) => id,
-            None if options.membership.resume => return Err(Refusal::NotFound("queue")),
-            None => self.queue(subject.as_bytes())?,
-        };
-        Ok(Found { id, selector: None, is_new: known.is_none() })
-    }
-
-    fn subscription(
-        &self,
-        pattern: &str,
-        options: &Options,
-        account: &Arc<Account>,
-    ) -> Result<Found, Refusal> {
-        let terms = &options.membership;
-        let name = options.durable.clone().unwrap_or_default();
-        if is_queue(name.as_bytes()) {
-            return Err(Refusal::BadRequest("a durable's name cannot start with $QUEUE.".into()));
-        }
-        let wanted = Definition {
-            name,
-            owner: account.name.clone(),
-            pattern: pattern.into(),
-            selector: terms.selector.as_ref().map(|selector| selector.text().into()),
-            lifetime: if terms.temporary { Lifetime::UntilLastMember } else { Lifetime::Unlimited },
-        };
-        if let Some(DurableInfo { id, definition, members, .. }) =
-            self.journal.describe(&wanted.name)
+        let joining = Joining::of(session, pattern)?;
+        let maker = self.temporary_queues.lock().get(pattern).copied();
+        if is_temporary_queue(pattern.as_bytes())
+            && maker != Some(session.outbox.subscriber.connection)
         {
-            if !belongs_to(&definition, account) {
-                return Err(Refusal::BadRequest("the durable belongs to another user".into()));
-            }
-            match difference(&definition, &wanted, terms.redefines) {
-                None => {
-                    return Ok(Found {
-                        id,
-                        selector: self.table.read().selector_of(id),
-                        is_new: false,
-                    });
-                }
-                Some(_) if terms.redefines && members > 0 => return Err(Refusal::InUse),
-                Some(_) if terms.redefines => self.journal.delete(id),
-                Some(difference) => return Err(Refusal::BadRequest(difference)),
-            }
-        } else if terms.resume {
-            return Err(Refusal::NotFound("durable"));
+            return Err(
+                maker.map_or(Refusal::NotFound("temporary queue"), |_| Refusal::NotPermitted)
+            );
         }
-        let id = self.create(wanted.clone())?;
-        self.table.write().add(id, &wanted, Some(account.clone()));
-        Ok(Found { id, selector: terms.selector.clone(), is_new: true })
+        match self.replicas_for(&joining.wanted)? {
+            Some(replicas) => {
+                let chooses = is_queue(pattern.as_bytes()) && joining.terms.role != Role::Browses;
+                if chooses && session.options().membership.selector.is_some() {
+                    let text = "a consumer of a replicated queue cannot have a selector";
+                    return Err(Refusal::BadRequest(text.into()));
+                }
+                session.attach_durable(replicas.attach(joining), None);
+            }
+            None => while !self.join_journal(&joining, session)? {},
+        }
+        Ok(())
+    }
+
+    /// A durable subscription that this node had before its subjects were replicated stays its own.
+    fn replicas_for(&self, wanted: &Definition) -> Result<Option<&Arc<dyn Replicas>>, Refusal> {
+        let pattern = wanted.pattern.as_bytes();
+        let is_own = !is_queue(pattern) && self.journal.id_of(&wanted.name).is_some();
+        let Some(replicas) = self.replicas.get().filter(|_| !is_own) else { return Ok(None) };
+        if replicas.covers(pattern) {
+            Ok(Some(replicas))
+        } else if replicas.overlaps(pattern) {
+            Err(Refusal::BadRequest("the pattern is partly outside bus.replicated".into()))
+        } else if let Some(known) = replicas.find(&wanted.name) {
+            Err(Refusal::BadRequest(format!("the durable has the pattern {}", known.pattern)))
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// Returns false if the durable was deleted just then, so that it must be tried again.
+    fn join_journal(&self, joining: &Joining, session: &Session) -> Result<bool, Refusal> {
+        let known = self.journal.describe(&joining.wanted.name);
+        let plan = joining.plan(known.as_ref().map(|known| &known.definition))?;
+        let id = match known {
+            Some(known) if plan == Plan::Join => known.id,
+            Some(known) if known.members > 0 => return Err(Refusal::InUse),
+            Some(known) => {
+                self.journal.delete(known.id);
+                return Ok(false);
+            }
+            None => {
+                let id = self.create(joining.wanted.clone())?;
+                if !is_queue(joining.wanted.pattern.as_bytes()) {
+                    self.table.write().add(id, &joining.wanted, Some(joining.account.clone()));
+                }
+                id
+            }
+        };
+        match self.journal.attach(id, joining.terms.clone(), joining.subscriber.clone()) {
+            Ok(reader) => {
+                let feed = Box::new(JournalFeed { reader, is_new: plan == Plan::Make });
+                let selector = self.table.read().selector_of(id);
+                session.attach_durable(feed, selector);
+                Ok(true)
+            }
+            Err(AttachError::InUse) => Err(Refusal::InUse),
+            Err(AttachError::Gone) => Ok(false),
+        }
     }
 
     fn create(&self, definition: Definition) -> Result<DurableId, Refusal> {
@@ -210,14 +212,23 @@ impl Durables {
         let subject = subject::text(subject);
         match self.journal.id_of(&subject) {
             Some(id) => Ok(id),
-            None if is_temporary(subject.as_bytes()) => Err(Refusal::NotFound("temporary queue")),
+            None if is_temporary_queue(subject.as_bytes()) => {
+                Err(Refusal::NotFound("temporary queue"))
+            }
             None => self.create(Definition::queue(&subject, Lifetime::Unlimited)),
         }
     }
 
-    /// Refuses the subject of a temporary queue that has gone.
+    /// Refuses the subject of a temporary queue that is known to have gone.
     pub fn check_exists(&self, subject: &[u8]) -> Result<(), Refusal> {
-        if is_temporary(subject) { self.queue(subject).map(drop) } else { Ok(()) }
+        match self.replicas_of(subject) {
+            _ if !is_temporary_queue(subject) => Ok(()),
+            Some(replicas) if replicas.has_gone(&subject::text(subject)) => {
+                Err(Refusal::NotFound("temporary queue"))
+            }
+            Some(_) => Ok(()),
+            None => self.queue(subject).map(drop),
+        }
     }
 
     /// `subject` must be that of a temporary queue, and new.
@@ -226,23 +237,60 @@ impl Durables {
         subject: String,
         connection: u64,
     ) -> Result<TemporaryQueue, Refusal> {
-        let id = self.create(Definition::queue(&subject, Lifetime::UntilRestart))?;
-        self.table.write().add_temporary_queue(id, connection);
-        Ok(TemporaryQueue { durables: self.clone(), id, subject })
+        match self.replicas_of(subject.as_bytes()) {
+            Some(replicas) => replicas.make_temporary_queue(&subject),
+            None => _ = self.create(Definition::queue(&subject, Lifetime::UntilRestart))?,
+        }
+        self.temporary_queues.lock().insert(subject.clone(), connection);
+        Ok(TemporaryQueue { durables: self.clone(), subject })
     }
 
     /// A durable that the user may resume or delete.
-    pub fn find(&self, name: &str, account: &Account) -> Result<DurableInfo, Refusal> {
-        let durable = self.journal.describe(name).ok_or(Refusal::NotFound("durable"))?;
-        if !belongs_to(&durable.definition, account) && !account.rights.load().admin {
+    pub fn find(&self, name: &str, account: &Account) -> Result<Definition, Refusal> {
+        let own = self.journal.describe(name).map(|durable| durable.definition);
+        let durable = own.or_else(|| self.replicas.get()?.find(name));
+        let durable = durable.ok_or(Refusal::NotFound("durable"))?;
+        if !belongs_to(&durable, account) && !account.rights.load().admin {
             return Err(Refusal::NotPermitted);
         }
         Ok(durable)
     }
 
-    /// Removes a durable or a queue with its backlog, and waits until that is on disk.
-    pub fn delete(&self, name: &str, account: &Account) -> Result<(), Refusal> {
-        self.journal.delete(self.find(name, account)?.id);
+    /// The journal's, and then the bus's, each with whether it is replicated. This waits for the bus.
+    pub fn describe_all(&self) -> Vec<(DurableInfo, bool)> {
+        // A queue that the journal has on a replicated subject only passes its messages on.
+        let is_own = |durable: &DurableInfo| {
+            let name = durable.definition.name.as_bytes();
+            !is_queue(name) || self.replicas_of(name).is_none()
+        };
+        let own =
+            self.journal.durables().into_iter().filter(is_own).map(|durable| (durable, false));
+        let replicated =
+            self.replicas.get().into_iter().flat_map(|replicas| replicas.describe_all());
+        own.chain(replicated.map(|durable| (durable, true))).collect()
+    }
+
+    /// Removes a durable or a queue with its backlog, and waits until that is stored.
+    pub fn delete(
+        &self,
+        name: &str,
+        account: &Account,
+        unless_in_use: bool,
+    ) -> Result<(), Refusal> {
+        self.find(name, account)?;
+        let is_replicated_queue =
+            is_queue(name.as_bytes()) && self.replicas_of(name.as_bytes()).is_some();
+        let Some(own) = self.journal.describe(name).filter(|_| !is_replicated_queue) else {
+            return self
+                .replicas
+                .get()
+                .ok_or(Refusal::NotFound("durable"))?
+                .delete(name, unless_in_use);
+        };
+        if unless_in_use && own.members > 0 {
+            return Err(Refusal::InUse);
+        }
+        self.journal.delete(own.id);
         self.tidy();
         let synced = self.flush(0).blocking_recv();
         synced.unwrap_or(Err(AppendError::Closed)).map_err(|error| {
@@ -312,7 +360,10 @@ impl Durables {
     /// Moves dead letters back to where they came from: all, or those of one durable or queue.
     /// This waits for the disk.
     pub fn retry(&self, from: Option<&str>) -> Result<Retried, Refusal> {
-        retry::move_back(&self.journal, from)
+        match self.replicas.get() {
+            Some(replicas) => replicas.retry(from),
+            None => retry::move_back(&self.journal, from),
+        }
     }
 }
 
@@ -325,30 +376,12 @@ impl TemporaryQueue {
 
 impl Drop for TemporaryQueue {
     fn drop(&mut self) {
-        self.durables.journal.delete(self.id);
+        let Self { durables, subject } = self;
+        durables.temporary_queues.lock().remove(subject);
+        if let Some(id) = durables.journal.id_of(subject) {
+            durables.journal.delete(id);
+        } else if let Some(replicas) = durables.replicas.get() {
+            replicas.delete_soon(subject);
+        }
     }
-}
-
-fn is_temporary(subject: &[u8]) -> bool {
-    subject.strip_prefix(QUEUE_PREFIX).is_some_and(|name| name.starts_with(TEMPORARY_QUEUE_PREFIX))
-}
-
-/// Why a subscriber that wants `wanted` cannot have `known`. Unless it `is_exact`, one that names
-/// no selector takes the durable's.
-fn difference(known: &Definition, wanted: &Definition, is_exact: bool) -> Option<String> {
-    if known.pattern != wanted.pattern {
-        return Some(format!("the durable has the pattern {}", known.pattern));
-    }
-    let names_selector = is_exact || wanted.selector.is_some();
-    (names_selector && known.selector != wanted.selector).then(|| match &known.selector {
-        Some(selector) => format!("the durable has the selector {selector}"),
-        None => "the durable has no selector".into(),
-    })
-}
-
-/// One that was made while there were no users is any admin's, and with no users all are anyone's.
-fn belongs_to(durable: &Definition, account: &Account) -> bool {
-    durable.owner == account.name
-        || account.name.is_empty()
-        || (durable.owner.is_empty() && account.rights.load().admin)
 }

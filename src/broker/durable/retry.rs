@@ -10,8 +10,8 @@ use crate::broker::refusal::Refusal;
 use crate::broker::report::Retried;
 use crate::clock;
 use crate::store::journal::{
-    Append, AppendError, DEAD_QUEUE, DurableId, Ended, Filter, Held, Journal, Membership, Next,
-    Role, Subscriber, WhenFull,
+    Append, AppendError, DEAD_QUEUE, DurableId, Ended, Held, Journal, Membership, Next, Role,
+    Subscriber, WhenFull,
 };
 
 /// The dead letters that share one sync.
@@ -40,9 +40,7 @@ struct Moving {
 /// Those that die again meanwhile are left for the next time.
 pub fn move_back(journal: &Journal<Confirmation>, from: Option<&str>) -> Result<Retried, Refusal> {
     let mut retried = Retried::default();
-    let filter = from.map(str::to_owned).map(|from| -> Filter {
-        Arc::new(move |body| dead_letter::unlabel(body).is_some_and(|(name, _)| name == from))
-    });
+    let filter = from.map(dead_letter::from_only);
     let terms =
         Membership { role: Role::Shares, filter, window: usize::MAX, ..Membership::default() };
     let (bell, rung) = mpsc::sync_channel(1);

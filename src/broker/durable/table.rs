@@ -1,4 +1,4 @@
-//! Which durables keep a message, and whose the temporary queues are.
+//! Which durables keep a message.
 
 use std::sync::Arc;
 
@@ -15,8 +15,6 @@ use crate::trie::Trie;
 pub struct Table {
     durables: HashMap<DurableId, Durable>,
     by_pattern: Trie<Vec<DurableId>>,
-    /// With the connection that made each.
-    temporary_queues: HashMap<DurableId, u64>,
 }
 
 struct Durable {
@@ -49,12 +47,11 @@ impl Table {
         );
     }
 
-    pub fn add_temporary_queue(&mut self, id: DurableId, connection: u64) {
-        self.temporary_queues.insert(id, connection);
+    pub fn len(&self) -> usize {
+        self.durables.len()
     }
 
     pub fn remove(&mut self, id: DurableId) {
-        self.temporary_queues.remove(&id);
         let Some(durable) = self.durables.remove(&id) else { return };
         self.by_pattern.retain(durable.pattern.as_bytes(), |ids| {
             ids.retain(|&other| other != id);
@@ -62,15 +59,10 @@ impl Table {
         });
     }
 
-    pub fn find_owners(&mut self, users: &Users) {
+    pub(super) fn find_owners(&mut self, users: &Users) {
         for durable in self.durables.values_mut() {
             durable.account = users.account(&durable.owner).or(durable.account.take());
         }
-    }
-
-    /// The connection that a temporary queue belongs to.
-    pub fn maker_of(&self, id: DurableId) -> Option<u64> {
-        self.temporary_queues.get(&id).copied()
     }
 
     pub fn selector_of(&self, id: DurableId) -> Option<Selector> {

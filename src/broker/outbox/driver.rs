@@ -39,6 +39,9 @@ pub enum Closed {
     Revoked,
     #[error("The broker is shutting down")]
     Shutdown,
+    /// What the client has already sent is still taken.
+    #[error("The broker is draining")]
+    Draining,
 }
 
 /// Everything that is on its way to one connection.

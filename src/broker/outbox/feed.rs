@@ -9,20 +9,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::session::Terms;
 use super::window::{Copy, Origin, Window};
 use crate::broker::dead_letter;
+use crate::broker::feed::{Feed, delivered_again};
 use crate::broker::headers::Keeping;
 use crate::broker::options::{MAX_WINDOW, Options};
 use crate::broker::picture::Renderings;
 use crate::broker::record::{Message, Record};
+use crate::broker::refusal::Refusal;
 use crate::broker::selector::Selector;
 use crate::clock::Millis;
-use crate::store::journal::{Append, DeadReason, Held, Outcome, Position, Reader, Receipt, Role};
+use crate::store::journal::{Append, DeadReason, Held, Outcome, Position, Receipt, Role};
 
 pub struct DurableFeed {
-    pub reader: Reader,
+    pub reader: Box<dyn Feed>,
     /// The durable's. The journal has only messages that match it.
     selector: Option<Selector>,
-    /// This session made the durable.
-    pub is_new: bool,
     /// Copies that the subscriber has asked for again, by the number of their first delivery.
     returned: BTreeMap<u64, Box<Copy>>,
     returned_bytes: usize,
@@ -44,16 +44,10 @@ pub enum Passage {
 }
 
 impl DurableFeed {
-    pub fn new(
-        reader: Reader,
-        selector: Option<Selector>,
-        is_new: bool,
-        options: &Options,
-    ) -> Self {
+    pub fn new(reader: Box<dyn Feed>, selector: Option<Selector>, options: &Options) -> Self {
         Self {
             reader,
             selector,
-            is_new,
             returned: BTreeMap::new(),
             returned_bytes: 0,
             released_up_to: 0,
@@ -74,7 +68,8 @@ impl DurableFeed {
         made: &mut Renderings,
         now: Millis,
     ) -> Passage {
-        if made.stored_for.contains(&self.reader.durable())
+        let Some(durable) = self.reader.durable() else { return Passage::Nowhere };
+        if made.stored_for.contains(&durable)
             || self.selector.as_ref().is_some_and(|selector| !selector.matches(&message))
         {
             return Passage::Nowhere;
@@ -82,11 +77,13 @@ impl DurableFeed {
         let membership = &terms.options.membership;
         let expires_ms =
             Keeping::read(message.headers).ok().and_then(|keeping| keeping.expiry(now));
-        if membership.role != Role::Shares && membership.ack_wait.is_none() && expires_ms.is_none()
-        {
+        let is_plain = membership.role != Role::Shares
+            && membership.ack_wait.is_none()
+            && expires_ms.is_none();
+        if is_plain && self.reader.has_positions() {
             return Passage::Backlog(self.reader.mark());
         }
-        made.stored_for.push(self.reader.durable());
+        made.stored_for.push(durable);
         let mut body = Vec::with_capacity(message.record_len());
         Record::live(message).put(&mut body);
         // The durable's backlog stands in for a disk queue, and takes that queue's limit.
@@ -211,13 +208,13 @@ impl DurableFeed {
         }
     }
 
-    /// Takes the deliveries that `number` covers out of the session's hands, for a transaction. Each
-    /// is `None` if the session no longer has it. The whole is `None` unless the journal has them all.
-    pub fn hold(&mut self, window: &mut Window, number: u64) -> Option<Vec<Option<Held>>> {
+    /// Takes the deliveries that `number` covers out of the session's hands, for a transaction. `None`
+    /// if one of them is a copy.
+    pub fn hold(&mut self, window: &mut Window, number: u64) -> Option<Vec<Result<Held, Refusal>>> {
         if window.has_copy(window.covered_by(number)) {
             return None;
         }
-        let mut held = Vec::from_iter(self.late.remove(&number).map(|_| None));
+        let mut held = Vec::from_iter(self.late.remove(&number).map(|_| Err(delivered_again())));
         window.remove(number, |_, origin| {
             if let Origin::Stored(receipt) = origin {
                 held.push(self.reader.hold(receipt));

@@ -9,14 +9,16 @@ use super::pull::Delivery;
 use super::session::{SessionKey, Terms, Upstream};
 use super::turns::SHARED;
 use super::window::Window;
+use crate::broker::feed::{Feed, delivered_again};
 use crate::broker::options::{Event, Images, Options};
 use crate::broker::picture::Sink;
 use crate::broker::record::{Kind, Tag};
+use crate::broker::refusal::Refusal;
 use crate::broker::selector::Selector;
 use crate::broker::work::Work;
 use crate::clock::Millis;
 use crate::market::view::Lens;
-use crate::store::journal::{Held, Outcome, Position, Reader};
+use crate::store::journal::{Held, Outcome, Position};
 use crate::subject;
 
 /// It may outlive its session, and then does nothing.
@@ -93,15 +95,20 @@ impl Session {
     }
 
     /// As [`DurableFeed::hold`]. A session that has ended no longer has the delivery.
-    pub(in crate::broker) fn hold(&self, number: u64) -> Option<Vec<Option<Held>>> {
+    pub(in crate::broker) fn hold(&self, number: u64) -> Option<Vec<Result<Held, Refusal>>> {
         let held = self.with_feed(|feed, window| feed.hold(window, number));
         self.requeue();
-        held.unwrap_or_else(|| Some(vec![None]))
+        held.unwrap_or_else(|| Some(vec![Err(delivered_again())]))
     }
 
     /// Gives back all that its durable has delivered, as if it had only been fetched ahead.
     pub fn release_all(&self, oldest_counts: bool) {
         self.with_feed(|feed, _| feed.reader.release_all(oldest_counts));
+    }
+
+    /// Says how many more messages the client takes for now, so that no more are set aside for it.
+    pub fn set_credit(&self, messages: usize) {
+        self.with_feed(|feed, _| feed.reader.set_credit(messages));
     }
 
     /// How far its durable's journal has come.
@@ -186,11 +193,10 @@ impl Session {
 
     pub(in crate::broker) fn attach_durable(
         &self,
-        reader: Reader,
+        reader: Box<dyn Feed>,
         selector: Option<Selector>,
-        is_new: bool,
     ) {
-        let feed = Box::new(DurableFeed::new(reader, selector, is_new, self.options()));
+        let feed = Box::new(DurableFeed::new(reader, selector, self.options()));
         if let Some(session) = self.outbox.lock().live(self.key) {
             session.stream.extras().durable = Some(feed);
         }
@@ -201,7 +207,7 @@ impl Session {
     pub(in crate::broker) fn rights_changed(&self, pattern: &[u8]) {
         // A durable keeps its backlog for when the right returns.
         if self.options().durable.is_some() {
-            return self.close(Event::Refused { reason: "the user's rights changed".into() });
+            return self.close(Event::refused("not-permitted", "the user's rights changed"));
         }
         self.outbox.refill(self.key).serve(|serve| match serve.sink.options().images {
             None | Some(Images::Only) => {}

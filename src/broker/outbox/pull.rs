@@ -85,7 +85,7 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
         let stream = &session.stream;
         // `start` promises that the durable exists, also after a crash.
         let awaits_journal =
-            stream.must_start && stream.feed().is_some_and(|feed| !feed.reader.is_ready());
+            stream.must_start && stream.feed().is_some_and(|feed| feed.reader.start().is_none());
         if awaits_journal || stream.deliveries_left() == 0 {
             return Ok(());
         }
@@ -495,7 +495,8 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
     ) -> Step {
         if std::mem::take(&mut session.stream.must_start) {
             let pattern = subject::text(session.owed.pattern()).into_owned().into();
-            let created = session.stream.feed().is_some_and(|feed| feed.is_new);
+            let created =
+                session.stream.feed().is_some_and(|feed| feed.reader.start() == Some(true));
             self.event(slot, session, &Event::Start { pattern, created })?;
         }
         let passed = session.stream.passed.messages;

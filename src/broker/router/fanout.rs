@@ -9,6 +9,7 @@ use super::channel::Channel;
 use super::routes::{Node, Routes};
 use super::subscription::{Subscription, Way};
 use super::viewers::Viewers;
+use crate::broker::outbound::Carrier;
 use crate::broker::outbox::Touched;
 use crate::broker::picture::{Change, Renderings, Trace, Viewing};
 use crate::broker::record::{Message, Record, Records, Run, RunBuffer};
@@ -88,6 +89,15 @@ impl<'a> Audience<'a> {
         self.nodes().flat_map(Node::all)
     }
 
+    pub fn group_members(&self) -> impl Iterator<Item = &'a Subscription> {
+        self.nodes().flat_map(|node| node.list(Way::Group)).map(|member| &**member)
+    }
+
+    #[inline]
+    pub fn has_groups(&self) -> bool {
+        self.takers.of_runs && self.nodes().any(|node| node.has(Way::Group))
+    }
+
     /// Whether any of them looks at what the cache made of a message, or inside it.
     #[inline(always)]
     pub fn takes_changes(&self) -> bool {
@@ -123,6 +133,8 @@ pub struct Fanout<'a> {
     pub audience: Audience<'a>,
     /// The publisher backed off last time, so its next message is passed on alone.
     pub is_careful: bool,
+    /// It chooses the members of queue groups for the subjects that it carries.
+    pub groups_via: Option<&'a dyn Carrier>,
     /// Of the change that is being offered, if its audience has views.
     trace: Option<Box<Trace>>,
     run: &'a mut RunBuffer,
@@ -140,7 +152,17 @@ impl<'a> Fanout<'a> {
     ) -> Self {
         let audience = Audience::default();
         let (trace, channels) = Default::default();
-        Self { routes, touched, audience, is_careful: false, trace, run, run_size, channels }
+        Self {
+            routes,
+            touched,
+            audience,
+            is_careful: false,
+            groups_via: None,
+            trace,
+            run,
+            run_size,
+            channels,
+        }
     }
 
     pub fn trace(&mut self) -> &mut Trace {
@@ -196,11 +218,11 @@ impl<'a> Fanout<'a> {
 
     /// Hands the run to its sessions. Returns false if one of them turned some of it away.
     pub fn flush(&mut self, persistent: bool) -> bool {
-        let Self { run, audience, touched, .. } = self;
+        let Self { run, audience, touched, groups_via, .. } = self;
         if run.len() == 0 {
             return true;
         }
-        let accepted = run.take(persistent, |run| deliver(audience, run, touched));
+        let accepted = run.take(persistent, |run| deliver(audience, run, *groups_via, touched));
         self.is_careful &= self.touched.must_wait();
         accepted
     }
@@ -320,7 +342,12 @@ impl<'a> ViewOffer<'_, 'a> {
     }
 }
 
-fn deliver(audience: &Audience<'_>, run: &Run<'_>, touched: &mut Touched) -> bool {
+fn deliver(
+    audience: &Audience<'_>,
+    run: &Run<'_>,
+    groups_via: Option<&dyn Carrier>,
+    touched: &mut Touched,
+) -> bool {
     let publisher = touched.publisher.connection;
     let mut accepted = true;
     for node in audience.nodes() {
@@ -339,28 +366,48 @@ fn deliver(audience: &Audience<'_>, run: &Run<'_>, touched: &mut Touched) -> boo
             }
         }
     }
-    if audience.nodes().any(|node| node.has(Way::Group)) {
-        accepted &= deliver_to_groups(audience, run, touched);
+    if audience.has_groups() {
+        let is_local =
+            |record: &Record<'_>| groups_via.is_none_or(|bus| !bus.carries(record.message.subject));
+        touched.work.add_lookups(run.messages as usize);
+        accepted &= deliver_to_groups(
+            audience,
+            Records(run.records).filter(is_local),
+            run.persistent,
+            touched,
+        );
     }
     accepted
 }
 
 /// Each message goes to one member of each queue group.
-fn deliver_to_groups(audience: &Audience<'_>, run: &Run<'_>, touched: &mut Touched) -> bool {
-    let mut members: SmallVec<[_; 16]> =
-        audience.nodes().flat_map(|node| node.list(Way::Group)).collect();
-    members.sort_unstable_by(|a, b| a.group.cmp(&b.group));
-    touched.work.add_lookups(members.len() * run.messages as usize / 4);
-    let publisher = touched.publisher.connection;
+fn deliver_to_groups<'r>(
+    audience: &Audience<'_>,
+    records: impl Iterator<Item = Record<'r>>,
+    persistent: bool,
+    touched: &mut Touched,
+) -> bool {
+    let mut members: SmallVec<[_; 16]> = audience.group_members().collect();
+    members.sort_unstable_by_key(|member| member.group_name());
     let mut accepted = true;
-    for record in Records(run.records) {
-        for group in members.chunk_by(|a, b| a.group == b.group) {
-            let (before, from) = group.split_at(fastrand::usize(..group.len()));
-            let mut in_turn = from.iter().chain(before);
-            if let Some(member) = in_turn.find(|m| m.wants(record.message.subject, publisher)) {
-                accepted &= member.push(record, run.persistent, touched);
+    for record in records {
+        touched.work.add_lookups(members.len() / 4);
+        for group in members.chunk_by(|a, b| a.group_name() == b.group_name()) {
+            if let Some(member) = pick(group, record.message.subject, touched.publisher.connection)
+            {
+                accepted &= member.push(record, persistent, touched);
             }
         }
     }
     accepted
+}
+
+/// Any of a group's members that wants a message.
+pub fn pick<'m>(
+    group: &[&'m Subscription],
+    subject: &[u8],
+    publisher: u64,
+) -> Option<&'m Subscription> {
+    let (before, from) = group.split_at(fastrand::usize(..group.len().max(1)));
+    from.iter().chain(before).copied().find(|member| member.wants(subject, publisher))
 }

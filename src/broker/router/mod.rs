@@ -20,7 +20,7 @@ pub use self::fanout::Audience;
 pub use self::recaps::{Asked, Recaps};
 pub use self::reply::ReplyPath;
 pub use self::routes::Routes;
-pub use self::subscription::{Subscription, Way};
+pub use self::subscription::{Group, Subscription, Way};
 
 use self::fanout::Fanout;
 use self::lines::Line;
@@ -30,7 +30,7 @@ use super::order::{Published, Shape, Verdict};
 use super::outbound::Carrier;
 use super::outbox::Touched;
 use super::picture::{Cached, Change, Renderings, may_conflate};
-use super::record::{Message, RunBuffer};
+use super::record::{Message, Record, RunBuffer};
 use super::refusal::Refusal;
 use super::reserved::RECAP_PREFIX;
 use super::shared::Shared;
@@ -236,6 +236,24 @@ impl<'a> Router<'a> {
         accepted & self.fanout.add_to_run(message, instructions.persistent)
     }
 
+    /// Gives a message to one member of a queue group, as the bus has chosen this node for it.
+    /// `publisher` is its connection if that is one of this node's. Returns false if none is left.
+    pub fn give_to_group(
+        &mut self,
+        group: &[u8],
+        message: Message<'_>,
+        publisher: u64,
+        persistent: bool,
+    ) -> bool {
+        let audience = Audience::of(self.fanout.routes, message.subject);
+        let members: Vec<_> =
+            audience.group_members().filter(|it| it.group_name() == group).collect();
+        let member = fanout::pick(&members, message.subject, publisher);
+        member.is_some_and(|member| {
+            member.push(Record::live(message), persistent, &mut self.fanout.touched)
+        })
+    }
+
     /// Publishes on one of the broker's own subjects.
     pub fn announce(&mut self, message: Message<'_>) {
         self.fanout.set_audience(Audience::of_reserved(self.fanout.routes, message.subject));
@@ -271,6 +289,11 @@ impl<'a> Router<'a> {
         self.has_fed = true;
         let cache = &shared.caches.all[number];
         let sought = cache.seek(subject);
+        if self.published.is_some()
+            && let Some(carrier) = routing.carrier.get()
+        {
+            carrier.order().seek(subject);
+        }
         let (read, decision) =
             cache.read(subject, message.payload, instructions.payload_version, &mut scratch.packed);
         let (mut locked, slot) = cache.lock_sought(sought);

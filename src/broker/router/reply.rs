@@ -22,6 +22,11 @@ impl ReplyPath {
         Self { subject: SmallVec::from_slice(subject), to }
     }
 
+    /// Whether a reply subject was given.
+    pub fn is_awaited(&self) -> bool {
+        !self.subject.is_empty()
+    }
+
     /// Sends a reply. This may be called from anywhere.
     pub fn send(&self, headers: &[u8], payload: &[u8]) {
         self.send_in(headers, payload, &mut Touched::by_broker());

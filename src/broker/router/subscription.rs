@@ -42,6 +42,13 @@ impl Way {
     }
 }
 
+/// A subscription's queue group.
+pub struct Group {
+    pub name: Box<[u8]>,
+    /// Keeps this node in the group on the bus.
+    pub on_the_bus: Option<Box<dyn Send + Sync>>,
+}
+
 pub struct Subscription {
     pub outbox: Arc<Outbox>,
     pub session: SessionKey,
@@ -49,7 +56,7 @@ pub struct Subscription {
     pub(super) index: AtomicU32,
     pub tag: Tag,
     pub pattern: Pattern,
-    pub group: Option<Box<[u8]>>,
+    pub group: Option<Box<Group>>,
     /// It is one of those that share the connection's plain session.
     pub is_plain: bool,
     /// It does not want its own connection's messages.
@@ -82,6 +89,10 @@ impl Subscription {
             delivered: AtomicU64::new(0),
             limit: AtomicU64::new(u64::MAX),
         }
+    }
+
+    pub fn group_name(&self) -> &[u8] {
+        self.group.as_ref().map_or(&[], |group| &group.name)
     }
 
     pub fn connection(&self) -> u64 {

@@ -8,8 +8,6 @@ use crate::broker::Message;
 use crate::clock::{MILLISECOND, Nanos};
 
 const PING_INTERVAL: Nanos = 250 * MILLISECOND;
-/// A server that has sent nothing for this long is given up.
-const PATIENCE: Nanos = 2250 * MILLISECOND;
 const MAX_UNANSWERED_PINGS: usize = 64;
 /// With this many bytes unwritten, more messages stay in the queues whose limits apply to them.
 const ENOUGH_OUTPUT: usize = 256 << 10;
@@ -73,6 +71,12 @@ impl Connection {
         }
     }
 
+    pub fn ping_once_since(&mut self, since: Nanos, now: Nanos) {
+        if self.pings.back().is_none_or(|&last| last < since) {
+            self.ping(now);
+        }
+    }
+
     pub fn take_pong(&mut self) {
         self.caught_up_to = self.pings.pop_front().unwrap_or(self.caught_up_to);
     }
@@ -82,12 +86,13 @@ impl Connection {
         self.heard = now;
     }
 
-    /// Pings when it is time to. Returns false if the server has been silent for too long.
-    pub fn keep_alive(&mut self, now: Nanos) -> bool {
+    /// Pings when it is time to. Returns false if the server has been silent for most of `timeout`,
+    /// so that the node has moved on before the others take it for lost.
+    pub fn keep_alive(&mut self, timeout: Nanos, now: Nanos) -> bool {
         if self.pings.is_empty() && now >= self.caught_up_to + PING_INTERVAL {
             self.ping(now);
         }
-        now < self.heard + PATIENCE
+        now < self.heard + timeout / 4 * 3
     }
 
     pub fn has_room(&self) -> bool {

@@ -1,5 +1,6 @@
 //! Reaching a nats-server: TCP, TLS and the login.
 
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,25 +14,31 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::protocol::{self, Operation, Parsed};
 use crate::settings;
 
-/// For one address of one server, from the first packet to the accepted login.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const RETRY_STEP: Duration = Duration::from_millis(50);
+const MAX_RETRY_STEPS: u32 = 10;
 const MAX_GREETING: usize = 64 << 10;
 
 pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
 /// What is needed of a server's `INFO`.
 #[derive(Deserialize)]
-struct Info {
-    max_payload: usize,
+pub struct Info {
+    pub max_payload: usize,
+    #[serde(default)]
+    pub jetstream: bool,
+    /// It is in its lame duck mode, and will soon close its connections.
+    #[serde(default)]
+    pub ldm: bool,
     #[serde(default)]
     headers: bool,
     #[serde(default)]
@@ -40,7 +47,10 @@ struct Info {
     nonce: String,
 }
 
+#[derive(Clone)]
 pub struct Dialer {
+    /// Whether its connections get the messages that they publish themselves.
+    pub echoes: bool,
     settings: settings::Bus,
     servers: Vec<ServerAddr>,
     /// The index of the server that is tried next.
@@ -56,13 +66,16 @@ impl Dialer {
             servers.collect::<Option<_>>().context("bus.servers: expected URLs")?;
         // Files are read again for each connection, so that they can be renewed.
         settings.credentials.as_deref().map(Credentials::read).transpose()?;
+        settings.nkey.as_deref().map(read_nkey).transpose()?;
         // Nodes with the same list spread over its servers.
         let next = fastrand::usize(..servers.len().max(1));
-        Ok(Self { settings: settings.clone(), servers, next, name })
+        Ok(Self { echoes: false, settings: settings.clone(), servers, next, name })
     }
 
-    /// Tries each server once. Returns the stream and the server's `max_payload`, or the last error.
-    pub async fn connect(&mut self) -> anyhow::Result<(Stream, usize)> {
+    /// Tries each server once, after a pause that grows with the `failures` before. Returns the
+    /// stream and the server's word on itself, or the last error.
+    pub async fn connect(&mut self, failures: u32) -> anyhow::Result<(Stream, Info)> {
+        tokio::time::sleep(RETRY_STEP * failures.min(MAX_RETRY_STEPS)).await;
         let mut result = Err(anyhow!("no server is listed"));
         for _ in 0..self.servers.len() {
             self.next = (self.next + 1) % self.servers.len();
@@ -74,11 +87,25 @@ impl Dialer {
         result
     }
 
-    async fn connect_to(&self, server: &ServerAddr) -> anyhow::Result<(Stream, usize)> {
+    /// Keeps trying for a server that is not in its lame duck mode, in the background.
+    pub fn find_another(&self) -> AbortOnDropHandle<(Stream, Info)> {
+        let mut dialer = self.clone();
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            let mut failures = 0;
+            loop {
+                match dialer.connect(failures).await {
+                    Ok((stream, info)) if !info.ldm => return (stream, info),
+                    _ => failures = failures.saturating_add(1),
+                }
+            }
+        }))
+    }
+
+    async fn connect_to(&self, server: &ServerAddr) -> anyhow::Result<(Stream, Info)> {
         let mut result = Err(anyhow!("the server's name has no address"));
         for address in tokio::net::lookup_host((server.host(), server.port())).await? {
             let attempt = async { self.log_in(server, TcpStream::connect(address).await?).await };
-            let attempt = tokio::time::timeout(CONNECT_TIMEOUT, attempt).await;
+            let attempt = tokio::time::timeout(self.settings.connect_timeout, attempt).await;
             result = attempt.unwrap_or_else(|_| Err(anyhow!("timed out")));
             if result.is_ok() {
                 break;
@@ -87,7 +114,7 @@ impl Dialer {
         result
     }
 
-    async fn log_in(&self, server: &ServerAddr, tcp: TcpStream) -> anyhow::Result<(Stream, usize)> {
+    async fn log_in(&self, server: &ServerAddr, tcp: TcpStream) -> anyhow::Result<(Stream, Info)> {
         tcp.set_nodelay(true)?;
         let mut stream = Stream::Left(tcp);
         let line = read_line(&mut stream).await?;
@@ -112,7 +139,7 @@ impl Dialer {
         stream.flush().await?;
         loop {
             match protocol::parse(&read_line(&mut stream).await?)? {
-                Parsed::Whole(Operation::Pong, _) => return Ok((stream, info.max_payload)),
+                Parsed::Whole(Operation::Pong, _) => return Ok((stream, info)),
                 Parsed::Whole(Operation::Error(text), _) => {
                     bail!("{}", String::from_utf8_lossy(text).trim_matches('\'').to_lowercase())
                 }
@@ -130,7 +157,7 @@ impl Dialer {
             "protocol": 1,
             "verbose": false,
             "pedantic": false,
-            "echo": false,
+            "echo": self.echoes,
             "headers": true,
             "no_responders": true,
             "tls_required": uses_tls,
@@ -157,6 +184,11 @@ impl Dialer {
             hello["jwt"] = json!(jwt);
             hello["sig"] = json!(BASE64_URL_SAFE_NO_PAD.encode(key.sign(info.nonce.as_bytes())?));
         }
+        if let Some(path) = &self.settings.nkey {
+            let key = read_nkey(path)?;
+            hello["nkey"] = json!(key.public_key());
+            hello["sig"] = json!(BASE64_URL_SAFE_NO_PAD.encode(key.sign(info.nonce.as_bytes())?));
+        }
         Ok(hello)
     }
 
@@ -178,6 +210,10 @@ impl Dialer {
         let key = PrivateKeyDer::from_pem_file(key).map_err(no_key)?;
         Ok(builder.with_client_auth_cert(certificates("tls_cert", cert)?, key)?)
     }
+}
+
+fn read_nkey(path: &Path) -> anyhow::Result<nkeys::KeyPair> {
+    Ok(nkeys::KeyPair::from_seed(&crate::nkey::read_seed(path).context("bus.nkey")?)?)
 }
 
 fn certificates(key: &str, path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
@@ -215,5 +251,16 @@ impl Credentials {
         };
         let text = std::fs::read_to_string(path).map_err(anyhow::Error::from);
         text.and_then(parse).with_context(|| format!("bus.credentials: cannot use {path:?}"))
+    }
+}
+
+/// With nothing to write it flushes, as TLS may hold bytes back, and returns zero.
+pub async fn write(writer: &mut (impl AsyncWrite + Unpin), output: &[u8]) -> io::Result<usize> {
+    if output.is_empty() {
+        return writer.flush().await.map(|()| 0);
+    }
+    match writer.write(output).await? {
+        0 => Err(io::ErrorKind::WriteZero.into()),
+        written => Ok(written),
     }
 }

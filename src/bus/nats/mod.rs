@@ -6,6 +6,8 @@
 mod connection;
 mod dial;
 pub mod protocol;
+mod side;
 
 pub use connection::{Connection, Sid};
-pub use dial::{Dialer, Stream};
+pub use dial::{Dialer, Info, Stream, write};
+pub use side::{Side, SideSubscription};

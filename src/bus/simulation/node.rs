@@ -121,14 +121,18 @@ impl Node {
         let shared = Shared::new(
             &vpn,
             id,
-            &["md.>".into()],
+            &settings::Bus {
+                subjects: vec!["md.>".into()],
+                timeout: settings::USUAL_TIMEOUT,
+                ..Default::default()
+            },
             mail,
             (deletions.unwrap_or_default(), save),
             time,
         );
         shared.change_admission(|admission| admission.max_payload = MAX_PAYLOAD);
         let link = Link::new(&vpn, &shared, time).unwrap();
-        vpn.join_bus(Arc::new(Handle { shared: shared.clone(), vpn: Arc::downgrade(&vpn) }));
+        vpn.join_bus(Arc::new(Handle::new(&vpn, &shared).0));
         self.run = Some(Run {
             upkeep: Upkeep::new(vpn.clone()),
             vpn,

@@ -70,7 +70,11 @@ fn list(durables: &[DurableReport]) -> String {
         };
         vec![
             durable.name.clone(),
-            if durable.queue { "(queue)".into() } else { durable.pattern.clone() },
+            [
+                if durable.queue { "(queue)" } else { &durable.pattern },
+                if durable.replicated { " (replicated)" } else { "" },
+            ]
+            .concat(),
             durable.owner.clone(),
             subscribers,
             count(durable.backlog),

@@ -2,6 +2,7 @@
 
 mod backup;
 pub mod cache;
+pub mod drain;
 pub mod durable;
 pub mod stats;
 

@@ -126,6 +126,9 @@ impl Consumer {
         } else if self.is_stored && self.drain_mark.is_none() {
             self.drain_mark = self.session.mark();
         }
+        if self.is_stored {
+            self.session.set_credit(outlet.engine.credit(outlet.link) as usize);
+        }
         self.send_returned(outlet);
         if !self.is_starting && !outlet.has_room() {
             return Progress::More;
@@ -204,8 +207,8 @@ impl Consumer {
                 self.is_starting = false;
                 outlet.engine.confirm_attach(outlet.link);
             }
-            Event::Refused { reason } => {
-                pulled.last_word = Some(Fault::new(Condition::ResourceLimit, &**reason))
+            Event::Refused { reason, code } => {
+                pulled.last_word = Some(Fault::new(super::faults::condition_of(code), &**reason))
             }
             Event::Replaced => pulled.last_word = Some(taken_over()),
             _ => {}

@@ -46,7 +46,7 @@ impl From<Refusal> for ApiError {
         let status = match refusal.code() {
             "not-permitted" => StatusCode::FORBIDDEN,
             "not-found" => StatusCode::NOT_FOUND,
-            "limit" => StatusCode::SERVICE_UNAVAILABLE,
+            "limit" | "unavailable" => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::BAD_REQUEST,
         };
         Self::new(status, refusal.code(), refusal)

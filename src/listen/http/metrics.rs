@@ -28,6 +28,10 @@ pub async fn metrics(caller: Caller) -> Result<impl IntoResponse, ApiError> {
         let help = "0 while this node is cut off from its bus";
         gauge(of_vpn, "bus_connected", help, (bus == BusState::Connected).into());
     }
+    if let Some(replication) = &stats.replication {
+        let help = "0 while the bus's JetStream cannot keep replicated messages";
+        gauge(of_vpn, "replication_ready", help, (replication == "ready").into());
+    }
     add_caches(of_vpn, &stats.caches);
     add_durables(of_vpn, &durables);
     add_counters(of_vpn, &stats);

@@ -1,11 +1,16 @@
-//! The INFO that a connection is greeted with.
+//! The INFO that a connection is greeted with, and those that follow when the cluster changes.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::{Value, json};
 
-use crate::broker::{Broker, Connection};
+use crate::broker::{Broker, Connection, Vpn};
+use crate::clock::{self, Millis};
+
+/// A client that has sent no PING this long after its login is not going to.
+const HANDSHAKE_MS: Millis = 250;
 
 /// What one connection is told of itself.
 pub struct Greeting {
@@ -16,6 +21,8 @@ pub struct Greeting {
     pub nonce: String,
     pub auth_required: bool,
     pub tls_required: bool,
+    /// `None` on a WebSocket, as these are addresses of NATS listeners.
+    pub connect_urls: Option<Vec<String>>,
 }
 
 impl Greeting {
@@ -27,6 +34,7 @@ impl Greeting {
             nonce: if broker.has_users() { new_nonce() } else { String::new() },
             auth_required: broker.requires_login(),
             tls_required: false,
+            connect_urls: None,
         }
     }
 
@@ -41,6 +49,9 @@ impl Greeting {
             "client_id": self.client_id, "client_ip": self.peer.ip().to_canonical(),
             "auth_required": self.auth_required, "tls_required": self.tls_required,
         });
+        if let Some(urls) = self.connect_urls.as_ref().filter(|urls| !urls.is_empty()) {
+            info["connect_urls"] = json!(urls);
+        }
         if !self.nonce.is_empty() {
             info["nonce"] = self.nonce.as_str().into();
         }
@@ -49,6 +60,46 @@ impl Greeting {
 
     pub fn line(&self, broker: &Broker) -> String {
         format!("INFO {}\r\n", self.info(broker))
+    }
+}
+
+/// Tells a client of the other nodes as they come and go, and that this one is going.
+pub struct Informer<'a> {
+    greeting: &'a Greeting,
+    vpn: Arc<Vpn>,
+    news: Option<u64>,
+    told: (Option<Vec<String>>, bool),
+    logged_in: Millis,
+}
+
+impl<'a> Informer<'a> {
+    pub fn new(greeting: &'a Greeting, vpn: Arc<Vpn>) -> Self {
+        let told = (greeting.connect_urls.clone(), false);
+        Self { greeting, vpn, news: None, told, logged_in: clock::now() }
+    }
+
+    /// The INFO that is due. Stock clients expect nothing between their CONNECT and the first PONG.
+    #[inline]
+    pub fn line(&mut self, broker: &Broker, has_pinged: bool) -> Option<String> {
+        let news = Some(self.vpn.news());
+        if news == self.news || (!has_pinged && clock::now() < self.logged_in + HANDSHAKE_MS) {
+            return None;
+        }
+        self.news = news;
+        let urls = self.greeting.connect_urls.as_ref().map(|_| self.vpn.neighbours());
+        let state = (urls, broker.resources.draining.is_cancelled());
+        if state == self.told {
+            return None;
+        }
+        let mut info = self.greeting.info(broker);
+        if let Some(urls) = &state.0 {
+            info["connect_urls"] = json!(urls);
+        }
+        if state.1 {
+            info["ldm"] = true.into();
+        }
+        self.told = state;
+        Some(format!("INFO {info}\r\n"))
     }
 }
 

@@ -18,7 +18,7 @@ use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpListener;
 
-use self::info::Greeting;
+use self::info::{Greeting, Informer};
 use self::input::Input;
 use self::login::{LoggedIn, log_in};
 use self::parse::ParseError;
@@ -61,7 +61,7 @@ impl End {
     fn line(&self) -> String {
         match self {
             // After an error that they do not know, some clients never reconnect.
-            Self::Io(_) | Self::Broker(Closed::Shutdown) => String::new(),
+            Self::Io(_) | Self::Broker(Closed::Shutdown | Closed::Draining) => String::new(),
             _ => format!("-ERR '{self}'\r\n"),
         }
     }
@@ -92,6 +92,8 @@ async fn serve_socket(Accepted { mut stream, address, seat }: Accepted, context:
     let acceptor = context.tls.acceptor();
     let mut greeting = Greeting::new(&context.broker, local, address);
     greeting.tls_required = acceptor.is_some();
+    // Its own VPN is known only after the login, and a later INFO puts that right.
+    greeting.connect_urls = Some(context.broker.default_vpn().neighbours());
     let is_handshake_first = acceptor.is_some() && context.tls.is_handshake_first();
     if !is_handshake_first && !greet(&mut stream, &greeting, seat.is_some(), &context).await {
         return;
@@ -180,13 +182,15 @@ async fn converse(
     let control = Control::new(&connection);
     let output = Output::new(writer, &client);
     input.charge_to(&connection.shared.memory);
-    control.set_takes_headers(options.headers);
+    control.set_options(&options);
+    let informer = Informer::new(greeting, client.vpn.clone());
     if options.verbose && sent_connect {
         control.send(b"+OK\r\n");
     }
     let max_payload = broker.limits().max_payload as usize;
     let mut reader = Reader { client, control: &control, options, max_payload, greeting, context };
-    let mut writing = std::pin::pin!(Writer { output, control: &control, broker }.run().fuse());
+    let mut writing =
+        std::pin::pin!(Writer { output, control: &control, broker, informer }.run().fuse());
     // One task does both halves, so a reply is written by the thread that made it. A failed write
     // does not end the reading, as a publisher that has left may still have messages on the way.
     let write_on = async {
@@ -194,10 +198,19 @@ async fn converse(
         control.discard_from_now();
         std::future::pending().await
     };
+    let closing = async {
+        let closed = connection.outbox.closed().await;
+        if closed == Closed::Draining {
+            // The client sees the end of its input, while the reading goes on to the end of ours.
+            control.finish(b"");
+            Box::pin(tokio::time::sleep(LAST_WORDS_TIME)).await;
+        }
+        closed
+    };
     let end = tokio::select! {
         biased;
         Err(end) = reader.run(&mut input) => end,
-        closed = connection.outbox.closed() => End::Broker(closed),
+        closed = closing => End::Broker(closed),
         never = write_on => never,
     };
     end.count(&connection.shared.monitor, &address);

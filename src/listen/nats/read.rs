@@ -69,9 +69,15 @@ impl Reader<'_> {
                 Parsed::Command(Command::Subscribe { .. }, _) => {
                     self.control.room().await;
                     Box::pin(self.join(input)).await;
+                    if self.client.must_wait() {
+                        Box::pin(self.wait()).await;
+                    }
                 }
                 Parsed::Command(Command::Unsubscribe { .. }, _) => {
                     self.subscribe(input);
+                    if self.client.must_wait() {
+                        Box::pin(self.wait()).await;
+                    }
                     work += WORK_PER_TURN / 2;
                 }
                 Parsed::Command(Command::Connect(json), len) => {
@@ -82,6 +88,7 @@ impl Reader<'_> {
                 Parsed::Command(command, len) => {
                     if command == Command::Ping {
                         self.control.send(b"PONG\r\n");
+                        self.control.has_pinged.store(true, Relaxed);
                     }
                     input.advance(len);
                     work += WORK_PER_TURN / 256;
@@ -103,7 +110,7 @@ impl Reader<'_> {
         }
         connection.no_echo.store(!self.options.echo, Relaxed);
         connection.no_responders.store(self.options.hears_of_no_responders(), Relaxed);
-        self.control.set_takes_headers(self.options.headers);
+        self.control.set_options(&self.options);
         if self.options.verbose {
             self.control.send(b"+OK\r\n");
         }
@@ -194,7 +201,7 @@ fn refuse_subscription(
 ) -> bool {
     let hears_events = subject.starts_with(options::PREFIX);
     if hears_events {
-        control.send_event(sid, &Event::Refused { reason: refusal.to_string().into() });
+        control.send_event(sid, &Event::refused(refusal.code(), refusal));
     }
     let is_error = !hears_events || *refusal == Refusal::NotPermitted;
     if is_error {

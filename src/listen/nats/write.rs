@@ -8,6 +8,8 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 
+use super::connect::Options;
+use super::info::Informer;
 use crate::broker::options::{EVENT_SUBJECT, Event};
 use crate::broker::{
     ACK_PREFIX, Ack, Broker, Charge, Connection, Delivery, Message, Outbox, headers,
@@ -31,6 +33,8 @@ pub struct Control<'a> {
     lines: Mutex<Lines>,
     taken: Notify,
     takes_headers: AtomicBool,
+    takes_info: AtomicBool,
+    pub has_pinged: AtomicBool,
 }
 
 struct Lines {
@@ -60,11 +64,14 @@ impl<'a> Control<'a> {
             lines: Mutex::new(lines),
             taken: Notify::new(),
             takes_headers: false.into(),
+            takes_info: false.into(),
+            has_pinged: false.into(),
         }
     }
 
-    pub fn set_takes_headers(&self, takes_headers: bool) {
-        self.takes_headers.store(takes_headers, Relaxed);
+    pub fn set_options(&self, options: &Options) {
+        self.takes_headers.store(options.headers, Relaxed);
+        self.takes_info.store(options.protocol >= 1, Relaxed);
     }
 
     fn add(&self, write: impl FnOnce(&mut Vec<u8>)) {
@@ -109,6 +116,7 @@ pub struct Writer<'a, W> {
     pub output: Output<W>,
     pub control: &'a Control<'a>,
     pub broker: &'a Broker,
+    pub informer: Informer<'a>,
 }
 
 impl<W: AsyncWrite + Unpin> Writer<'_, W> {
@@ -117,6 +125,12 @@ impl<W: AsyncWrite + Unpin> Writer<'_, W> {
         let mut passed_over = 0;
         loop {
             outbox.set_writable(true);
+            if self.control.takes_info.load(Relaxed)
+                && let Some(info) =
+                    self.informer.line(self.broker, self.control.has_pinged.load(Relaxed))
+            {
+                self.control.send(info.as_bytes());
+            }
             let mut out = buffer::borrow();
             let more = self.gather(&mut out);
             let is_last = self.add_control(&mut out, more, &mut passed_over);

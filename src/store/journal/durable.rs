@@ -18,7 +18,7 @@ use crate::clock::Millis;
 const OVERDUE_PAUSE: Millis = 20;
 
 /// What is known of a delivery whose message comes back.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Return {
     /// The subscriber says that its application never saw it.
     Unseen,
@@ -78,12 +78,7 @@ impl Durable {
 
     /// The member that a new one with `role` replaces, if it may join at all.
     pub fn rival_of(&self, role: Role) -> Result<Option<MemberId>, AttachError> {
-        let mut others = self.feed.members.iter().map(|(&id, member)| (id, member.terms.role));
-        match (role, others.find(|(_, role)| *role != Role::Browses)) {
-            (_, None) | (Role::Browses, _) | (Role::Shares, Some((_, Role::Shares))) => Ok(None),
-            (Role::TakesOver, Some((id, Role::TakesOver | Role::Alone))) => Ok(Some(id)),
-            _ => Err(AttachError::InUse),
-        }
+        role.rival(self.feed.members.iter().map(|(&id, member)| (id, member.terms.role)))
     }
 
     pub fn join(

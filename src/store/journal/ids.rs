@@ -12,7 +12,7 @@ const PURGE_PAUSE: Millis = 100;
 
 /// 96 bits of the SHA-256 of a subject and a publisher's id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct MessageId(pub(super) [u8; Self::SIZE]);
+pub struct MessageId(pub [u8; Self::SIZE]);
 
 impl MessageId {
     pub(super) const SIZE: usize = 12;

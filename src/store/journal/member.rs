@@ -4,16 +4,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::lane::{Filter, LaneId};
-use super::types::AppendError;
 use crate::clock::Millis;
 
 /// Never used twice in one journal.
 pub type MemberId = u64;
 
 /// How a member stands to the others.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Role {
     /// The only member. It ends one that was there.
     #[default]
@@ -23,6 +24,20 @@ pub enum Role {
     Shares,
     /// It gets copies, and changes nothing.
     Browses,
+}
+
+impl Role {
+    /// The one of `members` that a new member with this role replaces, if it may join at all.
+    pub fn rival<T>(
+        self,
+        mut members: impl Iterator<Item = (T, Self)>,
+    ) -> Result<Option<T>, AttachError> {
+        match (self, members.find(|(_, role)| *role != Self::Browses)) {
+            (_, None) | (Self::Browses, _) | (Self::Shares, Some((_, Self::Shares))) => Ok(None),
+            (Self::TakesOver, Some((rival, Self::TakesOver | Self::Alone))) => Ok(Some(rival)),
+            _ => Err(AttachError::InUse),
+        }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -48,8 +63,11 @@ pub trait Subscriber: Send + Sync {
 pub enum Ended {
     Replaced,
     Deleted,
-    /// The durable was new and could not be saved, so it is gone.
-    Unsaved(AppendError),
+    /// It could not be joined after all, as when it was new and could not be saved.
+    Refused {
+        code: &'static str,
+        reason: String,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,8 +80,8 @@ pub enum AttachError {
 /// Names one delivery of one message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Receipt {
-    pub(super) number: u64,
-    pub(super) ticket: u64,
+    pub number: u64,
+    pub ticket: u64,
 }
 
 /// What a subscriber says of a delivery.

@@ -47,19 +47,23 @@ use std::thread::JoinHandle;
 use parking_lot::{Condvar, Mutex};
 
 use self::durable::Durable;
+pub use self::durable::Return;
 use self::folder::{Folder, RealFolder};
 pub use self::ids::{IdLimits, MessageId};
 pub use self::intake::Append;
 use self::intake::Unit;
 pub use self::lane::Filter;
 use self::lookup::Lookup;
-pub use self::member::{AttachError, Ended, Membership, Next, Outcome, Receipt, Role, Subscriber};
+pub use self::member::{
+    AttachError, Ended, Membership, Next, Outcome, Receipt, Role, Subscriber, Taken,
+};
 pub use self::reader::{Held, Reader};
 use self::recover::Recovered;
 use self::state::{Shared, State};
 pub use self::types::{
     Accepted, AppendError, Appended, CreateError, DEAD_QUEUE, Damage, DeadLetter, DeadReason,
-    Definition, DurableId, DurableInfo, Lifetime, OpenError, Position, Stats, WhenFull,
+    Definition, DurableId, DurableInfo, Lifetime, MAX_DURABLES, OpenError, Position, Stats,
+    WhenFull,
 };
 pub use self::worker::{Answers, Callbacks};
 use self::worker::{Chores, Worker};

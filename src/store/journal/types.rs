@@ -22,7 +22,7 @@ pub type Position = u64;
 
 /// Never used twice, so a new durable does not inherit from a deleted one of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct DurableId(pub(super) u64);
+pub struct DurableId(pub u64);
 
 /// What ends a durable, apart from deleting it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -167,6 +167,13 @@ pub enum AppendError {
     TooLarge,
     #[error("the journal could not be written: {0}")]
     Io(io::ErrorKind),
+    /// These three are the bus's, for a replicated message.
+    #[error("the bus's JetStream is not available: {0}")]
+    Unavailable(String),
+    #[error("the bus's JetStream has no room: {0}")]
+    BusFull(String),
+    #[error("there is no such temporary queue")]
+    NoQueue,
     #[error("the broker is shutting down")]
     Closed,
 }
@@ -175,7 +182,9 @@ impl AppendError {
     /// The stable code that a publisher is given.
     pub fn code(&self) -> &'static str {
         match self {
-            Self::DiskFull | Self::NeedsRoom(_) => "disk-full",
+            Self::DiskFull | Self::NeedsRoom(_) | Self::BusFull(_) => "disk-full",
+            Self::Unavailable(_) => "unavailable",
+            Self::NoQueue => "not-found",
             Self::Busy | Self::TooManyIds => "busy",
             Self::TooLarge => "too-large",
             Self::Io(_) => "disk-error",

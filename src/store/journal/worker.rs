@@ -277,7 +277,8 @@ impl<T> Worker<T> {
         drop(state);
         let error =
             if is_lack_of_space(kind) { AppendError::DiskFull } else { AppendError::Io(kind) };
-        orphans.into_iter().for_each(|orphan| orphan.end(Ended::Unsaved(error.clone())));
+        let refused = Ended::Refused { code: error.code(), reason: error.to_string() };
+        orphans.into_iter().for_each(|orphan| orphan.end(refused.clone()));
     }
 
     /// Saves `changes`, or failing that what fits of them. The flag says whether either was done.

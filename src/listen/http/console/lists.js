@@ -98,6 +98,10 @@ export const sessions = () =>
 const DEAD = "$QUEUE.dead";
 
 /** @param {Report} durable */
+const kindOfDurable = ({ queue, owner, replicated }) =>
+  [queue ? "queue" : owner, replicated && "replicated"].filter(Boolean).join(" · ");
+
+/** @param {Report} durable */
 function subscribers({ subscribers: connected, name }) {
   if (connected === 0) return name === DEAD ? "–" : badge("warn", "away");
   return badge("good", connected === 1 ? "connected" : `${count(connected)} connected`);
@@ -143,7 +147,7 @@ export const durables = () =>
     "durables",
     "There is no durable subscription and no queue.",
     [
-      ["Name", (d) => el("div", d.name, el("small", d.queue ? "queue" : d.owner)), "name"],
+      ["Name", (d) => el("div", d.name, el("small", kindOfDurable(d))), "name"],
       ["Subscriber", subscribers],
       [
         "Pattern",

@@ -150,7 +150,8 @@ fn a_durable_that_cannot_be_saved_is_ended_and_nothing_for_it_is_confirmed() {
     let (tell, told) = mpsc::channel();
     let reader = rig.journal.attach(id, Membership::default(), Arc::new(tell)).unwrap();
     assert!(rig.publish(&[id], 0).is_err());
-    assert_eq!(told.try_recv(), Ok(Some(Ended::Unsaved(AppendError::DiskFull))));
+    let refused = Ended::Refused { code: "disk-full", reason: AppendError::DiskFull.to_string() };
+    assert_eq!(told.try_recv(), Ok(Some(refused)));
     assert!(!reader.is_ready() && rig.journal.durables().is_empty());
 
     rig.disk.0.lock().capacity = None;

@@ -7,7 +7,6 @@ mod transactions;
 use std::path::PathBuf;
 use std::sync::mpsc;
 
-use super::member::Taken;
 use super::simulated::{Disk, Polling};
 use super::*;
 

@@ -1,0 +1,321 @@
+//! The little of JetStream that is used: two streams, written and read a message at a time.
+//!
+//! Its consumers and its purge are left alone on purpose. In nats-server 2.9.10, a purge makes a
+//! consumer forget what is unacknowledged, and empties the replica of a server that restarts.
+
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+
+use crate::broker::{Message, headers};
+use crate::bus::nats::Side;
+use crate::clock::Millis;
+use crate::store::journal::AppendError;
+
+pub const ID_HEADER: &str = "Nats-Msg-Id";
+/// The settings of a stream that may differ from what this node would have made it with.
+const ADJUSTABLE: [&str; 2] = ["duplicate_window", "max_bytes"];
+/// A stream that does not fit is made with half the size, down to this.
+const MIN_BYTES: u64 = 512 << 10;
+
+/// JetStream's own codes.
+mod code {
+    pub const NO_MESSAGE: u32 = 10_037;
+    pub const NO_STREAM: u32 = 10_059;
+    pub const WRONG_LAST_SEQUENCE: u32 = 10_071;
+    /// The account's limits, the server's, a stream's, and a stream that does not fit.
+    pub const NO_ROOM: [u32; 4] = [10_002, 10_023, 10_077, 10_047];
+    /// Too few servers, and a server that is in no cluster.
+    pub const NO_REPLICAS: [u32; 2] = [10_005, 10_074];
+    pub const NOT_FOR_ACCOUNT: u32 = 10_039;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    #[error("no answer came; a quorum of its servers may be down, or choosing a leader")]
+    Silence,
+    #[error("nothing on the bus answers for its streams")]
+    NoResponders,
+    #[error("{description}")]
+    Refused { code: u32, description: String },
+    /// Trying again will not help.
+    #[error("{0}")]
+    Unfit(String),
+}
+
+impl Failure {
+    fn is(&self, wanted: &[u32]) -> bool {
+        matches!(self, Self::Refused { code, .. } if wanted.contains(code))
+    }
+
+    pub fn is_lack_of_room(&self) -> bool {
+        self.is(&code::NO_ROOM)
+            || (self.is(&code::NO_REPLICAS) && self.to_string().contains("insufficient storage"))
+    }
+}
+
+impl From<Failure> for AppendError {
+    fn from(failure: Failure) -> Self {
+        match failure.is_lack_of_room() {
+            true => Self::BusFull(failure.to_string()),
+            false => Self::Unavailable(failure.to_string()),
+        }
+    }
+}
+
+/// One message of a stream.
+pub struct Found {
+    pub seq: u64,
+    pub time_ms: Millis,
+    pub payload: Bytes,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Written {
+    pub seq: u64,
+    #[serde(default)]
+    pub duplicate: bool,
+}
+
+/// A stream as it is now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Extent {
+    /// Random, so that a stream that was deleted and made again is known for another.
+    pub id: u64,
+    pub last_seq: u64,
+}
+
+pub struct Stream {
+    side: Arc<Side>,
+    name: String,
+    /// All its subjects start with this, which ends in a dot.
+    prefix: String,
+    /// The settings that it must have.
+    config: Value,
+}
+
+fn read_reply<T: DeserializeOwned>(reply: Option<Message<'_>>) -> Result<T, Failure> {
+    #[derive(Deserialize)]
+    struct Refusal {
+        error: Cause,
+    }
+    #[derive(Deserialize)]
+    struct Cause {
+        #[serde(default)]
+        err_code: u32,
+        description: String,
+    }
+    let reply = reply.ok_or(Failure::Silence)?;
+    if reply.headers.starts_with(b"NATS/1.0 503") {
+        return Err(Failure::NoResponders);
+    }
+    let may_refuse = memchr::memmem::find(reply.payload, br#""error":"#).is_some();
+    if may_refuse && let Ok(Refusal { error }) = serde_json::from_slice(reply.payload) {
+        return Err(Failure::Refused { code: error.err_code, description: error.description });
+    }
+    serde_json::from_slice(reply.payload).map_err(|error| unreadable("its answer", error))
+}
+
+pub fn unreadable(what: &str, error: impl std::fmt::Display) -> Failure {
+    Failure::Unfit(format!("{what} cannot be read: {error}"))
+}
+
+impl Stream {
+    /// `more` has the settings that differ between the two streams.
+    pub fn new(side: &Arc<Side>, name: String, prefix: String, replicas: u64, more: Value) -> Self {
+        let mut config = json!({
+            "name": name, "subjects": [format!("{prefix}>")], "num_replicas": replicas,
+            "storage": "file", "retention": "limits", "discard": "new", "max_age": 0,
+        });
+        for (key, value) in more.as_object().into_iter().flatten() {
+            config[key] = value.clone();
+        }
+        Self { side: side.clone(), name, prefix, config }
+    }
+
+    async fn call<T: DeserializeOwned + Send + 'static>(
+        &self,
+        what: &str,
+        body: &Value,
+    ) -> Result<T, Failure> {
+        let subject = format!("$JS.API.{what}.{}", self.name);
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let (done, reply) = oneshot::channel();
+        let request = Message::new(subject.as_bytes(), body.as_bytes());
+        self.side.request(request, |reply| _ = done.send(read_reply(reply)));
+        reply.await.unwrap_or(Err(Failure::Silence))
+    }
+
+    /// Makes the stream if it is missing, and checks that it keeps what it is given.
+    pub async fn check(&self) -> Result<Extent, Failure> {
+        let info: Value = match self.call("STREAM.INFO", &Value::Null).await {
+            Err(failure) if failure.is(&[code::NO_STREAM]) => self.create().await?,
+            Err(failure) if failure.is(&[code::NOT_FOR_ACCOUNT]) => {
+                return Err(Failure::Unfit(failure.to_string()));
+            }
+            other => other?,
+        };
+        let mut config = info["config"].clone();
+        for (key, wanted) in self.config.as_object().into_iter().flatten() {
+            if !ADJUSTABLE.contains(&key.as_str()) && config[key] != *wanted {
+                let (name, found) = (&self.name, &config[key]);
+                return Err(Failure::Unfit(format!(
+                    "the stream {name} has {key} {found}, and must have {wanted}"
+                )));
+            }
+        }
+        if config["num_replicas"] != 1
+            && info["cluster"]["leader"].as_str().is_none_or(str::is_empty)
+        {
+            return Err(Failure::Silence);
+        }
+        // Of nodes that differ, the one with the longest window has its way.
+        if config["duplicate_window"].as_u64() < self.config["duplicate_window"].as_u64() {
+            config["duplicate_window"] = self.config["duplicate_window"].clone();
+            self.call::<Value>("STREAM.UPDATE", &config).await?;
+        }
+        let id =
+            config["description"].as_str().and_then(|text| text.rsplit(' ').next()?.parse().ok());
+        let last_seq = info["state"]["last_seq"].as_u64().unwrap_or(0);
+        Ok(Extent { id: id.unwrap_or(0), last_seq })
+    }
+
+    async fn create(&self) -> Result<Value, Failure> {
+        let mut config = self.config.clone();
+        config["description"] =
+            format!("Kept by Tickwell; do not purge. Id {}", fastrand::u64(1..)).into();
+        loop {
+            let half = config["max_bytes"].as_u64().unwrap_or(0) / 2;
+            match self.call("STREAM.CREATE", &config).await {
+                Err(failure) if failure.is_lack_of_room() && half < MIN_BYTES => {
+                    return Err(failure);
+                }
+                Err(failure) if failure.is_lack_of_room() => config["max_bytes"] = half.into(),
+                // Servers that are still finding each other say the same, so this is tried again.
+                Err(Failure::Refused { code, description })
+                    if code::NO_REPLICAS.contains(&code) =>
+                {
+                    let replicas = &config["num_replicas"];
+                    let description =
+                        format!("too few servers for bus.replicas = {replicas}: {description}");
+                    return Err(Failure::Refused { code, description });
+                }
+                other => return other,
+            }
+        }
+    }
+
+    /// Stores a message on one of the stream's subjects, and passes the result to `then`.
+    pub fn write_then(
+        &self,
+        subject: &[u8],
+        headers: &[(&str, &str)],
+        payload: &[u8],
+        then: impl FnOnce(Result<Written, Failure>) + Send + 'static,
+    ) {
+        let mut block = Vec::new();
+        headers
+            .iter()
+            .for_each(|(name, value)| headers::append(&mut block, name, value.as_bytes()));
+        let subject = [self.prefix.as_bytes(), subject].concat();
+        let message = Message { headers: &block, ..Message::new(&subject, payload) };
+        self.side.request(message, |reply| then(read_reply(reply)));
+    }
+
+    pub async fn write(
+        &self,
+        subject: &[u8],
+        headers: &[(&str, &str)],
+        payload: &[u8],
+    ) -> Result<Written, Failure> {
+        let (done, reply) = oneshot::channel();
+        self.write_then(subject, headers, payload, |written| _ = done.send(written));
+        reply.await.unwrap_or(Err(Failure::Silence))
+    }
+
+    /// Writes the next value of `key`, unless another has followed the one at `version`, which is 0
+    /// for none. Returns the new version, or `None` if another came first or this one did already.
+    pub async fn replace(
+        &self,
+        key: &str,
+        version: u64,
+        value: &[u8],
+    ) -> Result<Option<u64>, Failure> {
+        // Before 2.10 a leader checks the version only against what it has stored, and would let two
+        // writers through at the same moment. It checks the id as it stores them.
+        let headers = [
+            ("Nats-Expected-Last-Subject-Sequence", &*version.to_string()),
+            (ID_HEADER, &*format!("{key}@{version}")),
+        ];
+        match self.write(key.as_bytes(), &headers, value).await {
+            Ok(Written { seq, duplicate }) => Ok(Some(seq).filter(|_| !duplicate)),
+            Err(failure) if failure.is(&[code::WRONG_LAST_SEQUENCE]) => Ok(None),
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// The first message of `pattern` from `seq` on. That there is none may only mean that a new
+    /// leader is still catching up, but one that is found is the first.
+    pub async fn next(&self, pattern: &str, seq: u64) -> Result<Option<Found>, Failure> {
+        self.get(json!({"seq": seq.max(1), "next_by_subj": format!("{}{pattern}", self.prefix)}))
+            .await
+    }
+
+    pub async fn last(&self, key: &str) -> Result<Option<Found>, Failure> {
+        self.get(json!({"last_by_subj": format!("{}{key}", self.prefix)})).await
+    }
+
+    async fn get(&self, request: Value) -> Result<Option<Found>, Failure> {
+        #[derive(Deserialize)]
+        struct Reply {
+            message: Encoded,
+        }
+        #[derive(Deserialize)]
+        struct Encoded {
+            seq: u64,
+            time: String,
+            #[serde(default)]
+            data: String,
+        }
+        let Encoded { seq, time, data } = match self.call("STREAM.MSG.GET", &request).await {
+            Ok(Reply { message }) => message,
+            Err(failure) if failure.is(&[code::NO_MESSAGE]) => return Ok(None),
+            Err(failure) => return Err(failure),
+        };
+        let time: jiff::Timestamp = time.parse().map_err(|error| unreadable("a time", error))?;
+        let payload =
+            BASE64_STANDARD.decode(data).map_err(|error| unreadable("a message", error))?;
+
+        Ok(Some(Found {
+            seq,
+            time_ms: time.as_millisecond().max(0) as Millis,
+            payload: payload.into(),
+        }))
+    }
+
+    /// How many messages of `pattern` there are from `seq` on. A consumer of the leader's own counts
+    /// them, and goes again as nobody listens to it.
+    pub async fn count(&self, pattern: &str, seq: u64) -> Result<u64, Failure> {
+        let config = json!({
+            "direct": true, "ack_policy": "none", "inactive_threshold": 500_000_000,
+            "deliver_subject": format!("_TICKWELL_NOWHERE.{:x}", fastrand::u64(..)),
+            "deliver_policy": "by_start_sequence", "opt_start_seq": seq,
+            "filter_subject": format!("{}{pattern}", self.prefix),
+        });
+        let request = json!({"stream_name": self.name, "config": config});
+        Ok(self.call::<Value>("CONSUMER.CREATE", &request).await?["num_pending"]
+            .as_u64()
+            .unwrap_or(0))
+    }
+
+    pub async fn delete(&self, seq: u64) -> Result<(), Failure> {
+        self.call::<Value>("STREAM.MSG.DELETE", &json!({"seq": seq, "no_erase": true}))
+            .await
+            .map(drop)
+    }
+}

@@ -5,19 +5,22 @@ import time
 
 from bench import quotes
 from bench.case import Case, Figures, Row
-from bench.lab import Lab, Process, checked, wait_for
+from bench.cases import durable, queues
+from bench.lab import Lab, Process, checked, free_port, wait_for
 from bench.loads import Run, quote_options
-from bench.wire import pub, require
+from bench.wire import HOST, pub, require
 
 SUBJECTS = 10_000
 WINDOW = 60_000
+PACE = 100_000
+IN_FLIGHT = 1000
 SECTION = "Clusters"
 PLANNED = 10_000_000
 """The subjects, and the updates a second, that docs/cluster.md does its arithmetic for."""
 
 
-def node(lab: Lab, server: Process, name: str) -> Process:
-    settings = f'name = "{name}"\nsave_interval = "0s"\n[bus]\nservers = ["{server.url}"]'
+def node(lab: Lab, server: Process, name: str, more: str = "") -> Process:
+    settings = f'name = "{name}"\nsave_interval = "0s"\n[bus]\nservers = ["{server.url}"]\n{more}'
     return lab.tickwell(settings, data=name)
 
 
@@ -39,44 +42,110 @@ def server_alone(lab: Lab) -> Figures:
     return {"cpu": report["server_cpu_ns"], "rate": report["delivered_per_sec"]}
 
 
-def importing(lab: Lab) -> Figures:
-    """The node is the only subscriber, and the feed runs as far ahead of it as `WINDOW` allows."""
-    server = lab.nats_server()
-    broker = node(lab, server, "a")
-    feed, names = lab.connect(server), quotes.subjects(SUBJECTS)
+def keep_up(lab: Lab, entry: Process, broker: Process, progress: str) -> Figures:
+    """Feeds `entry` as far ahead of the node's counter `progress` as `WINDOW` allows."""
+    feed, names = lab.connect(entry), quotes.subjects(SUBJECTS)
+    watcher = lab.connect(broker)
+
+    def wait_until_at(count: int) -> None:
+        def is_there() -> bool:
+            return bool(watcher.request(b"$TICKWELL.stats").json()["counters"][progress] >= count)
+
+        wait_for("the node", is_there)
+
     feed.send(b"".join(pub(name, quotes.encode(quotes.image(n))) for n, name in enumerate(names)))
-    wait_for_import(lab, broker, SUBJECTS)
+    wait_until_at(sent := SUBJECTS)
     # A field update may repeat the last number, so the same bytes can be sent again and again.
     updates = (quotes.update(n, 1) | {"wBidSize": n} for n in range(SUBJECTS))
     turn = b"".join(map(pub, names, map(quotes.encode, updates)))
-    watcher, sent = lab.connect(broker), SUBJECTS
     before, began = broker.cpu_ns(), time.monotonic()
-
-    def is_near() -> bool:
-        counters = watcher.request(b"$TICKWELL.stats").json()["counters"]
-        return bool(counters["bus_messages_in"] >= sent - WINDOW)
-
     while time.monotonic() < began + lab.seconds:
         feed.send(turn)
         sent += SUBJECTS
-        wait_for("the node", is_near)
-    wait_for_import(lab, broker, sent)
+        wait_until_at(sent - WINDOW)
+    wait_until_at(sent)
     took, cpu, count = time.monotonic() - began, broker.cpu_ns() - before, sent - SUBJECTS
+    for lost in ("bus_losses", "bus_messages_unsent"):
+        require(counter(lab, broker, lost) == 0, "the node lost messages")
     for number, reply in enumerate(quotes.get_all(watcher, names)):
         require(reply.json()["wBidSize"] == number, "an image lacks its update")
     rate = count / took
-    return {"cpu": cpu / count, "rate": rate, "clusters": math.ceil(PLANNED / (rate / 2))}
+    return {"cpu": cpu / count, "rate": rate, "nodes": math.ceil(PLANNED / (rate / 2))}
+
+
+def importing(lab: Lab) -> Figures:
+    server = lab.nats_server()
+    return keep_up(lab, server, node(lab, server, "a"), "bus_messages_in")
+
+
+def exporting(lab: Lab) -> Figures:
+    broker = node(lab, lab.nats_server(), "a")
+    return keep_up(lab, broker, broker, "bus_messages_out")
+
+
+def server_paced(lab: Lab) -> Figures:
+    report = lab.loadgen(lab.nats_server(), rate=PACE, **quote_options(SUBJECTS))
+    return {"out": report["server_cpu_ns"], "in": report["server_cpu_ns"]}
 
 
 def through_a_node(lab: Lab) -> Figures:
     server = lab.nats_server()
     nodes = [node(lab, server, name) for name in "ab"]
     before = [broker.cpu_ns() for broker in nodes]
-    report = lab.loadgen(nodes[0], rate=100_000, **quote_options(SUBJECTS))
+    report = lab.loadgen(nodes[0], rate=PACE, **quote_options(SUBJECTS))
     wait_for_import(lab, nodes[1], report["sent"])
     out, into = ((n.cpu_ns() - at) / report["sent"] for n, at in zip(nodes, before, strict=True))
     quotes.verify(lab, nodes[1], report["sent"], SUBJECTS)
-    return {"out": out, "in": into, "entries": math.ceil(PLANNED / (1e9 / out / 2))}
+    return {"out": out, "in": into}
+
+
+def jetstream_cluster(lab: Lab) -> list[Process]:
+    routes = [f"nats://{HOST}:{free_port()}" for _ in range(3)]
+    cluster = ("-js", "--cluster_name", "bench", "--routes", ",".join(routes))
+    return [
+        lab.nats_server("", *cluster, "-n", f"s{n}", "-sd", f"s{n}", "--cluster", route)
+        for n, route in enumerate(routes)
+    ]
+
+
+def replicated(is_direct: bool) -> Run:
+    """Both publish to the stream that the node has made, through the server that leads it."""
+
+    def run(lab: Lab) -> Figures:
+        servers = jetstream_cluster(lab)
+        more = 'replicated = ["orders"]'
+        broker = node(lab, servers[0], "a", more)
+        broker.wait_for_log('replication: {"state":"ready"}')
+        durable.attach(lab, broker).close()
+        broker.stop()
+        admin = lab.connect(servers[0])
+        streams = admin.request(b"$JS.API.STREAM.LIST").json()["streams"]
+        stream = next(each for each in streams if "MESSAGES" in each["config"]["name"])
+        entry = leader = servers[int(stream["cluster"]["leader"][1:])]
+        subject = stream["config"]["subjects"][0].replace(">", "orders").encode()
+        if not is_direct:
+            entry, subject = node(lab, leader, "a", more), b"orders"
+            entry.wait_for_log('replication: {"state":"ready"}')
+        began = time.monotonic()
+        sent = durable.confirm(
+            lab.connect(entry),
+            b"" if is_direct else durable.PERSISTENT,
+            IN_FLIGHT,
+            lambda _: time.monotonic() < began + lab.seconds,
+            subject,
+        )
+        rate = sent / (time.monotonic() - began)
+        info = admin.request(b"$JS.API.STREAM.INFO." + stream["config"]["name"].encode()).json()
+        require(info["state"]["messages"] == sent, f"{sent} were sent, but it has {info['state']}")
+        return {"rate": rate}
+
+    return run
+
+
+def replicated_queue(lab: Lab) -> Figures:
+    broker = node(lab, jetstream_cluster(lab)[0], "a", 'replicated = ["$QUEUE.>"]')
+    broker.wait_for_log('replication: {"state":"ready"}')
+    return queues.work_on(lab, broker)
 
 
 def copying(images: int) -> Run:
@@ -125,25 +194,46 @@ def failover(lab: Lab) -> Figures:
 
 
 PER_MESSAGE = "ns CPU per message"
+SENT = "Quotes merged and sent to the bus"
 COPY = "Copying 1 million images"
 
 CASES = [
     Case(
         "bus",
         SECTION,
-        {"Tickwell": importing, "nats-server": server_alone, "two nodes": through_a_node},
+        {"Tickwell": importing, "nats-server": server_alone, "sending": exporting},
         [
-            Row("Quotes from the bus, merged", "cpu", PER_MESSAGE, base="nats-server"),
+            Row("Quotes from the bus, merged", "cpu", PER_MESSAGE, base="nats-server", at_most=0.5),
             Row("The same, taken without loss", "rate", "a second", base="nats-server", at_least=1),
-            Row("Quotes merged and sent to the bus", "out", PER_MESSAGE, ours="two nodes"),
-            Row("The same, merged by another node", "in", PER_MESSAGE, ours="two nodes"),
-            Row("Computed: to apply 10 million a second", "clusters", "clusters"),
-            Row("Computed: to send 10 million a second", "entries", "nodes", ours="two nodes"),
+            Row(SENT, "cpu", PER_MESSAGE, ours="sending", base="nats-server", at_most=0.5),
+            Row("The same, sent without loss", "rate", "a second", "sending", base="nats-server"),
+            Row("Computed: to apply 10 million a second", "nodes", "clusters"),
+            Row("Computed: to send 10 million a second", "nodes", "nodes", ours="sending"),
+        ],
+        note="Beside the node is what nats-server costs, and can deliver, with loadgen as its one "
+        "subscriber. The node is then its one subscriber, or its one publisher, instead.",
+    ),
+    Case(
+        "bus-paced",
+        SECTION,
+        {"Tickwell": through_a_node, "nats-server": server_paced},
+        [
+            Row("Paced: merged, delivered and sent", "out", PER_MESSAGE, base="nats-server"),
+            Row("Paced: merged by another node", "in", PER_MESSAGE, base="nats-server"),
         ],
         rounds=2,
-        note="Beside the node is what nats-server costs, and can deliver, with loadgen as its one "
-        "subscriber. The node is then the one subscriber instead. Between two nodes the feed is "
-        "100,000 a second.",
+        note="Paced is 100,000 quotes a second, where waking costs more than the work does.",
+    ),
+    Case(
+        "replicated",
+        SECTION,
+        {"Tickwell": replicated(False), "JetStream": replicated(True), "queue": replicated_queue},
+        [
+            Row("Replicated publishes", "rate", durable.RATE, base="JetStream", at_least=0.8),
+            Row("Four workers on a replicated queue", "rate", "handled a second", ours="queue"),
+        ],
+        note="Three nats-servers keep three replicas of messages of 128 B, with 1,000 in flight. "
+        "Beside the node, the same stream is published to directly.",
     ),
     Case(
         "copy",

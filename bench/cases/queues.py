@@ -72,7 +72,10 @@ def numbered(subject: bytes, headers: bytes) -> bytes:
 
 
 def tickwell(lab: Lab) -> Figures:
-    broker = lab.tickwell()
+    return work_on(lab, lab.tickwell())
+
+
+def work_on(lab: Lab, broker: Process) -> Figures:
     workers = [lab.connect(broker) for _ in range(WORKERS)]
     for worker in workers:
         worker.subscribe(b"$SUB.ack=each,window=%d.%b" % (WINDOW, QUEUE))

@@ -1,7 +1,7 @@
 //! Three servers and three nodes under load, with one fault after another.
 
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use super::proxy::Proxy;
@@ -42,15 +42,6 @@ struct Run {
     good_replies: AtomicU64,
     quiet: AtomicBool,
     over: AtomicBool,
-}
-
-/// Ends the threads, also when the test fails.
-struct Ending<'a>(&'a Run);
-
-impl Drop for Ending<'_> {
-    fn drop(&mut self) {
-        self.0.over.store(true, Relaxed);
-    }
 }
 
 impl Run {
@@ -131,7 +122,7 @@ fn survive_faults(settings: &str) {
     ]);
     let run = &Run::default();
     std::thread::scope(|scope| {
-        let _ending = Ending(run);
+        let _ending = Ending(&run.over);
         let feeds = [a.client(), first.client()];
         scope.spawn(move || run.publish(feeds));
         for asker in [a.client(), second.client()] {

@@ -82,3 +82,18 @@ fn with_a_creds_file() {
     ));
     assert!(refusal.contains("bus.credentials"), "{refusal}");
 }
+
+#[test]
+fn with_an_nkey() {
+    let user = KeyPair::new_user();
+    let dir = tempfile::tempdir().unwrap();
+    let [config, seed] = ["conf", "seed"].map(|name| dir.path().join(name).display().to_string());
+    let users = format!("authorization {{ users: [{{ nkey: {} }}] }}", user.public_key());
+    std::fs::write(&config, users).unwrap();
+    std::fs::write(&seed, format!("\u{feff}\r\n{}\r\n\r\n", user.seed().unwrap())).unwrap();
+    let server = NatsServer::start_with(&["-c", &config]);
+    assert_joined([(&*server.url(), &*format!("nkey = {seed:?}")); 2]);
+    let refusal =
+        Broker::refusal(&node_settings("a", &[server.url()], &format!("nkey = {config:?}")));
+    assert!(refusal.contains("bus.nkey: the file holds no user's seed"), "{refusal}");
+}

@@ -4,14 +4,21 @@ mod bridge;
 mod chaos;
 mod deleting;
 mod events;
+mod groups;
 mod intact;
 mod joining;
 mod login;
 mod loss;
+mod moving;
 mod order;
+mod outages;
 mod proxy;
 mod released;
+pub mod replicated;
 mod requests;
+mod servers;
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde_json::{Value, json};
 
@@ -19,7 +26,11 @@ use crate::support::{Broker, Client, Message, NatsServer, wait_for, wait_until};
 
 /// A node on the bus at `url`. `more` goes on in the `[bus]` table, and may open others.
 fn start_node(name: &str, url: &str, more: &str) -> Broker {
-    Broker::start(&format!("name = {name:?}\n[bus]\nservers = [{url:?}]\n{more}"))
+    Broker::start(&node_settings(name, &[url.into()], more))
+}
+
+fn node_settings(name: &str, urls: &[String], more: &str) -> String {
+    format!("name = {name:?}\n[bus]\nservers = {urls:?}\n{more}")
 }
 
 /// Nodes `a`, `b`, … with one URL and one set of settings each, once all serve and know each other.
@@ -103,5 +114,14 @@ fn gather(client: &mut Client, name: &str, body: &str) -> (Vec<Message>, Message
             image if image.header("Tickwell-Subject").is_some() => images.push(image),
             last => return (images, last),
         }
+    }
+}
+
+/// Tells a test's threads that it is over, also when it fails.
+struct Ending<'a>(&'a AtomicBool);
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
     }
 }

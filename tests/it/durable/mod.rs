@@ -15,7 +15,7 @@ use crate::support::{Broker, Client, Message, PERSISTENT};
 
 /// Subscribes with these options and pattern, and takes the `start` event.
 #[track_caller]
-fn attach(broker: &Broker, options_and_pattern: &str) -> Client {
+pub fn attach(broker: &Broker, options_and_pattern: &str) -> Client {
     let mut client = broker.client();
     client.subscribe(&format!("$SUB.{options_and_pattern}"));
     let first = client.message();
@@ -25,26 +25,26 @@ fn attach(broker: &Broker, options_and_pattern: &str) -> Client {
 
 /// Ends a client's only subscription, and waits until the broker has seen that.
 #[track_caller]
-fn leave(mut client: Client) {
+pub fn leave(mut client: Client) {
     client.unsubscribe("1");
     client.flush();
 }
 
 /// Makes a durable whose subscriber is away.
 #[track_caller]
-fn create(broker: &Broker, name: &str, pattern: &str) {
+pub fn create(broker: &Broker, name: &str, pattern: &str) {
     leave(attach(broker, &format!("durable={name}.{pattern}")));
 }
 
 /// The broker's answer to one persistent message.
 #[track_caller]
-fn persist(client: &mut Client, subject: &str, payload: impl AsRef<[u8]>) -> Value {
+pub fn persist(client: &mut Client, subject: &str, payload: impl AsRef<[u8]>) -> Value {
     client.request_with(subject, PERSISTENT, payload).json()
 }
 
 /// Publishes without waiting, then requires each to be confirmed for one durable.
 #[track_caller]
-fn persist_all(broker: &Broker, subject: &str, payloads: &[impl AsRef<[u8]>]) {
+pub fn persist_all(broker: &Broker, subject: &str, payloads: &[impl AsRef<[u8]>]) {
     let mut client = broker.client();
     client.subscribe("_INBOX.confirmed");
     for payload in payloads {
@@ -55,7 +55,7 @@ fn persist_all(broker: &Broker, subject: &str, payloads: &[impl AsRef<[u8]>]) {
     }
 }
 
-fn numbers(range: std::ops::Range<u32>) -> Vec<String> {
+pub fn numbers(range: std::ops::Range<u32>) -> Vec<String> {
     range.map(|number| number.to_string()).collect()
 }
 
@@ -64,14 +64,14 @@ fn is_flagged(message: &Message) -> bool {
 }
 
 #[track_caller]
-fn acknowledge(client: &mut Client, message: &Message) {
+pub fn acknowledge(client: &mut Client, message: &Message) {
     client.publish(message.reply.as_deref().unwrap(), "");
 }
 
 /// Takes and acknowledges all that a subscriber is owed, up to a plain message that this sends on
 /// `subject`. A repeat is given with a `*` after it, and an event as its JSON.
 #[track_caller]
-fn drain(client: &mut Client, subject: &str) -> Vec<String> {
+pub fn drain(client: &mut Client, subject: &str) -> Vec<String> {
     client.publish(subject, "the end");
     let mut got = Vec::new();
     loop {

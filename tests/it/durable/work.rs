@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use super::*;
 use crate::support::wait_until;
 
-/// Makes a test of each case, with the broker that `$start` gives access to.
+/// Makes a test of each case. `$run` calls it with a broker.
 #[macro_export]
 macro_rules! work_cases {
     ($run:path) => {

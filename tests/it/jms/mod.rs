@@ -6,6 +6,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use crate::amqp::{PASSWORD, run_python};
+use crate::bus::replicated::with_a_node;
 use crate::support::{Broker, Process, repository};
 
 /// The client's jars and the compiled programs. `QPID_JMS_LIB` is a folder of jars, or a class path.
@@ -34,39 +35,60 @@ fn replay(class: &str, function: &str, broker: &Broker) {
     run_python(&format!("jms/replay/{}", class.to_lowercase()), function, broker);
 }
 
+type Run = fn(&str, &str, &Broker);
+
 /// A program with a crash in its name has a second part, which runs after the broker is killed.
-fn check(run: fn(&str, &str, &Broker), class: &str, name: &str, settings: &str) {
-    let mut broker = Broker::start(settings);
-    run(class, name, &broker);
+fn check(run: Run, class: &str, name: &str, broker: &mut Broker) {
+    run(class, name, broker);
     if name.contains("crash") {
         broker.kill();
         broker.restart();
-        run(class, &format!("{name}_afterwards"), &broker);
+        run(class, &format!("{name}_afterwards"), broker);
     }
     assert!(!broker.log().contains("panicked"), "{}", broker.log());
 }
 
+fn alone(run: Run, class: &str, name: &str, settings: &str) {
+    check(run, class, name, &mut Broker::start(settings));
+}
+
+fn replicated(run: Run, class: &str, name: &str, settings: &str) {
+    with_a_node(settings, |node| check(run, class, name, node));
+}
+
+/// Each program becomes two tests for each of the places where it is to run.
 macro_rules! programs {
-    ($($class:ident { $($name:ident $(: $settings:expr)?,)* })*) => {
-        mod real_client {
-            $($(#[test]
-            #[ignore = "needs QPID_JMS_LIB"]
-            fn $name() {
-                let settings = [$(String::from($settings),)? String::new()].concat();
-                super::check(super::run_java, stringify!($class), stringify!($name), &settings);
-            })*)*
+    ($module:ident in $places:tt: $($class:ident { $($name:ident $(: $settings:expr)?,)* })*) => {
+        mod $module {
+            $($(programs!(@one $class, $name, $places $(, $settings)?);)*)*
         }
-        mod replay {
-            $($(#[test]
-            fn $name() {
-                let settings = [$(String::from($settings),)? String::new()].concat();
-                super::check(super::replay, stringify!($class), stringify!($name), &settings);
-            })*)*
+    };
+    (@one $class:ident, $name:ident, [$($place:ident),*] $(, $settings:expr)?) => {
+        mod $name {
+            fn settings() -> String {
+                [$(String::from($settings),)? String::new()].concat()
+            }
+
+            $(mod $place {
+                use crate::jms;
+
+                #[test]
+                #[ignore = "needs QPID_JMS_LIB"]
+                fn real_client() {
+                    jms::$place(jms::run_java, stringify!($class), stringify!($name), &super::settings());
+                }
+
+                #[test]
+                fn replay() {
+                    jms::$place(jms::replay, stringify!($class), stringify!($name), &super::settings());
+                }
+            })*
         }
     };
 }
 
 programs! {
+    anywhere in [alone, replicated]:
     Messages {
         all_six_types_arrive_as_sent,
         header_fields_and_typed_properties_arrive_as_sent,
@@ -77,7 +99,6 @@ programs! {
         rights_hold_for_topics_and_queues: crate::amqp::users(),
     }
     Topics {
-        selectors_choose_on_topics_durables_and_queues,
         no_local_leaves_out_the_connections_own_messages,
         a_durable_keeps_messages_across_a_crash,
         unsubscribing_or_another_selector_starts_a_durable_afresh,
@@ -95,11 +116,25 @@ programs! {
         closing_a_consumer_does_not_mark_what_it_only_fetched_ahead,
         a_message_that_always_fails_ends_in_the_dead_queue,
     }
+}
+
+programs! {
+    on_one_node in [alone]:
+    Topics {
+        selectors_choose_on_topics_durables_and_queues,
+    }
     Transactions {
         sends_wait_for_the_commit,
         a_rollback_delivers_again_in_order,
         a_crash_leaves_no_transaction_half_done,
         a_refused_send_fails_the_commit,
+    }
+}
+
+programs! {
+    on_a_bus in [replicated]:
+    Transactions {
+        transactions_and_selectors_on_replicated_queues_are_refused,
     }
 }
 

@@ -50,9 +50,10 @@ fn a_refused_queue_subscription_names_its_queue() {
 
 #[test]
 fn a_connect_counts_wherever_it_comes() {
-    let broker = Broker::start("");
     let connect = r#"CONNECT {"verbose":false,"echo":false,"headers":true,"no_responders":true}"#;
     for before in ["", "PING\r\n", "CONNECT {\"verbose\":false}\r\nPUB b 0\r\n\r\n"] {
+        // On the same broker, the client before might still count as a responder.
+        let broker = Broker::start("");
         let mut client = Client::open(broker.nats());
         client.send(format!("{before}{connect}\r\nSUB a 1\r\nSUB back 2\r\nPUB a back 0\r\n\r\n"));
         let first = std::iter::repeat_with(|| client.frame()).find(|frame| *frame != Frame::Pong);

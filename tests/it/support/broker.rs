@@ -1,13 +1,15 @@
 //! `tickwell serve` in a temporary directory, on free ports.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Client, Finished, PATIENCE, Process, Signal, tickwell, wait_for, wait_until};
+use super::{
+    Client, Finished, PATIENCE, Process, Signal, own_host, tickwell, wait_for, wait_until,
+};
 
 const LISTENERS: [&str; 3] = ["nats", "amqp", "http"];
 
@@ -54,8 +56,7 @@ impl Broker {
     /// other test can take its port while it is down.
     #[track_caller]
     pub fn start_alone() -> Self {
-        let host = Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
-        Self::start(&format!("listen.nats = '{host}:0'"))
+        Self::start(&format!("listen.nats = '{}:0'", own_host()))
     }
 
     /// The error of a broker that must refuse to start with these settings.
@@ -138,6 +139,12 @@ impl Broker {
     #[track_caller]
     pub fn stop(&mut self) {
         self.signal(Signal::TERM);
+        self.finish();
+    }
+
+    /// Requires that it ends cleanly, and by itself.
+    #[track_caller]
+    pub fn finish(&mut self) {
         self.process.finish().success();
     }
 

@@ -73,7 +73,13 @@ impl Client {
     /// Reads the greeting and sends nothing.
     #[track_caller]
     pub fn open(address: SocketAddr) -> Self {
-        let stream = TcpStream::connect(address).unwrap();
+        Self::try_open(address).expect("the server greets")
+    }
+
+    /// As [`Self::open`], for a server that may be down.
+    #[track_caller]
+    pub fn try_open(address: SocketAddr) -> Option<Self> {
+        let stream = TcpStream::connect(address).ok()?;
         stream.set_nodelay(true).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.set_write_timeout(Some(PATIENCE)).unwrap();
@@ -81,9 +87,10 @@ impl Client {
         let mut client = Self { info: Value::Null, stream, early: VecDeque::new(), last_sid: 0 };
         match client.frame() {
             Frame::Info(info) => client.info = info,
+            Frame::Closed => return None,
             other => panic!("expected INFO, got {other:?}"),
         }
-        client
+        Some(client)
     }
 
     #[track_caller]

@@ -55,6 +55,18 @@ class Transactions extends Program {
         expectOnly(session.createConsumer(session.createQueue("fills")), "filled 1");
     }
 
+    static void transactions_and_selectors_on_replicated_queues_are_refused() throws Exception {
+        fails(JMSException.class, "selector", () -> session().createConsumer(QUEUE, "size > 1"));
+        fails(JMSException.class, "transactions", () -> send(transacted(), QUEUE, "refused"));
+        send(session(), QUEUE, "kept");
+        Session session = transacted();
+        MessageConsumer consumer = session.createConsumer(QUEUE);
+        expect(consumer, "kept");
+        fails(JMSException.class, "transactions", session::commit);
+        session.close();
+        expectOnly(session().createConsumer(QUEUE), "kept");
+    }
+
     static void a_refused_send_fails_the_commit() throws Exception {
         Session session = transacted();
         MessageProducer producer = session.createProducer(null);

@@ -51,6 +51,17 @@ def a_crash_leaves_no_transaction_half_done_afterwards():
     Session().consumer(FILLS).expect_only("filled 1")
 
 
+def transactions_and_selectors_on_replicated_queues_are_refused():
+    fails("selector", Session().consumer, QUEUE, "size > 1")
+    fails("transactions", Session(transacted=True).send, QUEUE, "refused")
+    Session().send(QUEUE, "kept")
+    session = Session(transacted=True)
+    session.consumer(QUEUE).expect("kept")
+    fails("transactions", session.commit)
+    session.end()
+    Session().consumer(QUEUE).expect_only("kept")
+
+
 def a_refused_send_fails_the_commit():
     session = Session(transacted=True)
     session.send(QUEUE, "half")

@@ -62,6 +62,7 @@ def seeds() -> dict[str, list[bytes]]:
         "journal": [b"\xff" + bytes(12) + b"\1" + bytes(15) + b"\1" + bytes(19) + b"body\xff"],
         "json": [*messages, rb'{"a":[1,-2.5e3,null,true,{"b":"\u00e9\n"}]}'],
         "mplay": [read("tests/cases/openmama/sample.mplay")[:2000]],
+        "bridge": [b"$MAMA.request.7._MD.NYSE", b"$MAMA.credit.7.512", b"$MAMA.reply.a%20b"],
         "nats": [b"PUB a.b 2\r\nhi\r\n", b"HPUB a r 2 3\r\nabc\r\n", b"SUB a q 1\r\nUNSUB 1 2\r\n"],
         "options": [
             b"image,conflate,interval=1s,format=omnm.a.>",

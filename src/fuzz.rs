@@ -8,6 +8,7 @@ pub use crate::cli::recording::fuzz as recording;
 pub use crate::config::fuzz as config;
 pub use crate::listen::amqp::fuzz as amqp;
 pub use crate::listen::nats::connect::fuzz as connect;
+pub use crate::listen::nats::mama::fuzz as bridge;
 pub use crate::listen::nats::parse::fuzz as nats;
 pub use crate::market::binary::fuzz as binary;
 pub use crate::market::dictionary::fuzz as dictionary;

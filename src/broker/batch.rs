@@ -161,6 +161,25 @@ impl Batch<'_, '_> {
         result
     }
 
+    /// Publishes a message with no headers as if no cache held its subject. Other nodes would cache it,
+    /// so they are only told that they have missed something.
+    pub fn publish_uncached(&mut self, message: Message<'_>) -> Result<(), Refusal> {
+        if message.subject.starts_with(b"$") || self.route(message.subject).is_err() {
+            return self.publish(message);
+        }
+        self.messages += 1;
+        self.bytes += message.payload.len() as u64;
+        self.router.pass_on_uncached(message);
+        if let Some(outbound) =
+            self.outbound.as_mut().filter(|to| to.carrier.carries(message.subject))
+        {
+            let published = outbound.next_published();
+            let notice = Message::new(message.subject, &[]);
+            outbound.add(ItemKind::Refused, notice, published, Notes::default());
+        }
+        Ok(())
+    }
+
     /// Checks a subject that is not the broker's own, and finds its subscriptions and its cache.
     #[inline(always)]
     fn route(&mut self, subject: &[u8]) -> Result<(), Refusal> {

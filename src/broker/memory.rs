@@ -126,6 +126,16 @@ impl Charge {
         self.exact.queues
     }
 
+    /// Says that the holder has taken this many more bytes that cannot be spilled.
+    pub fn add(&mut self, bytes: usize) {
+        self.set(self.fixed() as usize + bytes);
+    }
+
+    /// Gives back bytes that were added.
+    pub fn remove(&mut self, bytes: usize) {
+        self.set(self.fixed() as usize - bytes);
+    }
+
     /// The holder's bytes that cannot be spilled.
     #[inline]
     pub fn fixed(&self) -> u64 {

@@ -61,6 +61,7 @@ use serde_json::json;
 
 pub use access::Account;
 pub use batch::Batch;
+pub use chores::Departure;
 pub use client::Client;
 pub use connection::{Connection, Hello};
 pub use durable::TemporaryQueue;

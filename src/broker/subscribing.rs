@@ -347,6 +347,15 @@ impl<'a> Subscribing<'a> {
         Ok(())
     }
 
+    /// Takes a pattern from a session. What is queued for it is still delivered.
+    pub fn unfollow(&mut self, session: &Session, pattern: &[u8]) {
+        self.work.add_subscription();
+        let old = self.table.change(&session.tag, |known| known.by_pattern.remove(pattern));
+        if let Some(subscription) = old.flatten() {
+            self.routes.remove(&subscription);
+        }
+    }
+
     /// Ends the subscription or session with this tag: now, or once it has had `after` messages
     /// in all. A session of its own loses its backlog.
     pub fn unsubscribe(&mut self, tag: &[u8], after: Option<u64>) {

@@ -215,10 +215,19 @@ impl Vpn {
     /// Marks the images of a publisher that has gone. It takes a moment at most: what is left of a
     /// large cache is marked right afterwards, in the background. No lock may be held.
     pub fn publisher_departed(&self, departure: Departure, now: Millis) {
+        self.publishers_departed([departure], now);
+    }
+
+    /// As [`Self::publisher_departed`], in one walk for them all.
+    pub fn publishers_departed(
+        &self,
+        departures: impl IntoIterator<Item = Departure>,
+        now: Millis,
+    ) {
         if self.resources.stopping.load(Relaxed) {
             return;
         }
-        self.chores.mark(departure);
+        departures.into_iter().for_each(|departure| self.chores.mark(departure));
         if self.chores.mark_some(&self.routing, now) {
             self.routing.shared.has_chores.notify_one();
         }

@@ -4,6 +4,7 @@ pub mod amqp;
 mod buffer;
 mod descriptors;
 pub mod http;
+mod mama;
 pub mod nats;
 mod output;
 pub mod socket;

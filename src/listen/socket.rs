@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::descriptors::{self, Room};
+use super::mama::Exchanges;
 use super::tls::Tls;
 use crate::broker::{Broker, Seat};
 use crate::vitals::Vitals;
@@ -37,6 +38,8 @@ pub struct Context {
     pub vitals: Vitals,
     /// Turns at subscribing.
     pub joining: Arc<Semaphore>,
+    /// What each VPN knows of its OpenMAMA programs.
+    pub exchanges: Arc<Exchanges>,
 }
 
 pub struct Accepted {
@@ -58,7 +61,16 @@ pub async fn bind(address: &str) -> std::io::Result<TcpListener> {
 impl Context {
     pub fn new(broker: Arc<Broker>, tls: Arc<Tls>, vitals: Vitals) -> Self {
         let joining = Arc::new(Semaphore::new(JOINING_AT_ONCE));
-        Self { broker, tls, stop: Default::default(), tasks: Default::default(), vitals, joining }
+        let exchanges = Arc::new(Exchanges::new(&broker));
+        Self {
+            broker,
+            tls,
+            exchanges,
+            stop: Default::default(),
+            tasks: Default::default(),
+            vitals,
+            joining,
+        }
     }
 
     /// Runs `task` until it ends or the broker stops.

@@ -122,6 +122,7 @@ impl Server {
                     .await?;
             }
         }
+        context.spawn_vital("OpenMAMA's upkeep", context.exchanges.clone().keep_up());
         let [nats, amqp, http] = listeners;
         if let Some(listener) = http {
             let serving = http::serve(listener, context.clone(), settings.listen.clone());

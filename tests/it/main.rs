@@ -13,5 +13,6 @@ mod harm;
 mod http;
 mod jms;
 mod nats;
+mod openmama;
 mod support;
 mod views;

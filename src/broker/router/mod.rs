@@ -254,6 +254,13 @@ impl<'a> Router<'a> {
         })
     }
 
+    /// Gives a message that has been routed to its sessions alone.
+    pub(super) fn pass_on_uncached(&mut self, message: Message<'_>) {
+        let cache = self.cache.take();
+        self.pass_on(message, Instructions::NONE);
+        self.cache = cache;
+    }
+
     /// Publishes on one of the broker's own subjects.
     pub fn announce(&mut self, message: Message<'_>) {
         self.fanout.set_audience(Audience::of_reserved(self.fanout.routes, message.subject));
@@ -402,6 +409,15 @@ impl<'a> Router<'a> {
     /// Removes an image, and tells those who hold it.
     pub fn remove(&mut self, image: LockedImage<'_, '_>) {
         self.tell(image, Effect::Removed, None);
+    }
+
+    /// Removes a subject's image if it has one, and tells those who hold it.
+    pub fn remove_subject(&mut self, subject: &[u8]) {
+        let Some(cache_number) = self.finder.find(subject) else { return };
+        if let (mut locked, Some(slot)) = self.routing.shared.caches.all[cache_number].lock(subject)
+        {
+            self.remove(LockedImage { cache_number, locked: &mut locked, slot });
+        }
     }
 
     /// Applies `lifetime`, `crossed_after` and `stale_after`.

@@ -66,7 +66,7 @@ async fn serve(
     listener: &Listener,
 ) {
     let connection = client.connection().clone();
-    let exchange = listener.exchanges[&client.vpn.name].clone();
+    let exchange = listener.context.exchanges.of(&client.vpn).clone();
     let mut writer = Writer {
         output: Output::new(sink, &client),
         links: Links::new(engine, exchange.clone(), connection.clone(), reply_url),

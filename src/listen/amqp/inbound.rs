@@ -4,22 +4,23 @@ use std::sync::Arc;
 
 use super::claims::ClientId;
 use super::links::Links;
-use super::mama::{self, Envelope, Exchange};
+use super::mama;
 use super::nodes::Nodes;
 use super::protocol::{
-    Condition, Engine, Event, Fault, Incoming, Message as Sections, TransactionId,
+    Body, Condition, Engine, Event, Fault, Incoming, Message as Sections, TransactionId,
 };
 use super::stream::End;
 use super::translator::Translator;
 use super::{coordinator, faults};
 use crate::broker::{Batch, Client, Connection};
 use crate::clock::{self, Millis};
+use crate::listen::mama::{Envelope, Exchange, Kind};
 
 pub struct Inbound {
     connection: Arc<Connection>,
     pub nodes: Nodes,
     translator: Translator,
-    mama: mama::Sender,
+    mama: mama::StockSender,
 }
 
 /// What became of a message that was not refused.
@@ -27,7 +28,7 @@ enum Taken {
     Done,
     /// The broker will confirm it.
     Unconfirmed,
-    Errand(mama::Errand),
+    Errand(Box<mama::Deferred>),
 }
 
 impl Inbound {
@@ -36,7 +37,7 @@ impl Inbound {
         Self {
             nodes: Nodes::new(client_id),
             translator: Translator::new(client.vpn.resources.limits.max_payload as usize),
-            mama: mama::Sender::new(exchange, connection.clone()),
+            mama: mama::StockSender::new(exchange, connection.clone()),
             connection,
         }
     }
@@ -56,7 +57,7 @@ impl Inbound {
                 self.publish_run(batch, now, &mut links.engine, input, &mut events)
             });
             if let Some(errand) = errand.map_err(End::Protocol)? {
-                self.mama.run(errand, client);
+                self.mama.finish(*errand, client);
             }
             events.drain(..).try_for_each(|event| self.on_event(event, client, links))?;
             if input.len() == before {
@@ -76,7 +77,7 @@ impl Inbound {
         engine: &mut Engine,
         input: &mut &'a [u8],
         events: &mut Vec<Event<'a>>,
-    ) -> Result<Option<mama::Errand>, Fault> {
+    ) -> Result<Option<Box<mama::Deferred>>, Fault> {
         while events.is_empty() && !batch.must_wait() && engine.receive(input, events)? {
             let Some(Event::Message(incoming)) = events.last() else { continue };
             let head = incoming.head;
@@ -105,9 +106,18 @@ impl Inbound {
             return Ok(None);
         };
         let count = |fault| faults::count(connection, fault);
+        if target.kind.is_none()
+            && incoming.head.format == 0
+            && let Some((topic, fields)) = mama::read_published(&incoming.bytes)
+        {
+            let body = Body::List(fields);
+            let payload = translator.payload_of(&body).map_err(count)?;
+            let errand = mama.take(batch, Envelope { topic, kind: Kind::Publish }, &[], payload)?;
+            return Ok(Some(errand.map_or(Taken::Done, Taken::Errand)));
+        }
         let sections = sections_of(incoming).map_err(count)?;
         if target.kind.is_none()
-            && let Some(envelope) = Envelope::read(&sections)
+            && let Some(envelope) = mama::read_envelope(&sections)
         {
             let payload = translator.payload_of(&sections.body).map_err(count)?;
             let address =

@@ -8,7 +8,7 @@ use indexmap::IndexSet;
 
 use super::asker::{Asker, fault_in};
 use super::consumer::{Consumer, Progress};
-use super::mama::{self, Exchange, Transport};
+use super::mama::{StockLink, Transport};
 use super::ordinary::CORRELATION_ID;
 use super::outlet::{Backlog, ENOUGH, Outlet, tag};
 use super::protocol::{Attach, Engine, Fault, Head, LinkId, Outcome, TransactionId};
@@ -16,6 +16,7 @@ use super::reply_url::ReplyUrl;
 use super::transactions::{Committing, Receipt, Transactions, rolled_back};
 use crate::broker::{Charge, Client, Connection, Delivery, Message, Session, headers};
 use crate::clock::Millis;
+use crate::listen::mama::Exchange;
 
 /// How often a link is looked at while it waits for a publisher, or for memory.
 const TICK: Millis = 50;
@@ -50,7 +51,7 @@ struct Link {
 
 enum Role {
     Consumer(Box<Consumer>),
-    Mama(Box<mama::Receiver>),
+    Mama(Box<StockLink>),
 }
 
 impl Links {
@@ -105,7 +106,7 @@ impl Links {
         address: &[u8],
         client: &mut Client,
     ) -> Result<(), Fault> {
-        let receiver = mama::Receiver::attach(id, address, &mut self.transport, client)
+        let receiver = StockLink::attach(id.serial, address, &mut self.transport, client)
             .expect("the address is OpenMAMA's")?;
         self.engine.accept(id, attach, Some(address));
         self.add_receiver(id, Role::Mama(Box::new(receiver)));
@@ -141,9 +142,10 @@ impl Links {
         self.starved.remove(&serial);
         self.waiting.remove(&serial);
         self.replies_wait_for.take_if(|blocker| *blocker == serial);
-        self.receivers.remove(&serial);
-        (0..mama::SESSIONS_PER_LINK).for_each(|number| client.unsubscribe(&tag(id, number)));
-        self.transport.forget(id);
+        if let Some(Link { role: Role::Mama(mut link), .. }) = self.receivers.remove(&serial) {
+            link.close(&mut self.transport, client);
+        }
+        client.unsubscribe(&tag(id, 0));
         let rolled_back = self.transactions.abandon(serial);
         self.settle_all(rolled_back, Outcome::Failed, client);
     }
@@ -191,9 +193,9 @@ impl Links {
         for (receipts, outcome) in std::mem::take(&mut self.concluded) {
             self.settle_all(receipts, outcome, client);
         }
-        for (id, command) in self.transport.take_mail() {
-            let Some(Link { role: Role::Mama(receiver), backlog, .. }) =
-                self.receivers.get_mut(&id.serial)
+        for (serial, command) in self.transport.mailbox.take() {
+            let Some(&mut Link { id, role: Role::Mama(ref mut receiver), ref mut backlog }) =
+                self.receivers.get_mut(&serial)
             else {
                 continue;
             };

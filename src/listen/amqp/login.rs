@@ -7,7 +7,6 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 
 use super::claims::{Claims, ClientId};
-use super::mama::Exchange;
 use super::protocol::{Condition, Engine, Fault, Handshake, Step};
 use super::reply_url::{Passes, ReplyUrl};
 use super::stream::{End, Ends, Input};
@@ -21,17 +20,14 @@ const ENVELOPE_BYTES: usize = 128 * 1024;
 pub struct Listener {
     pub context: Context,
     /// By VPN.
-    pub exchanges: BTreeMap<String, Arc<Exchange>>,
     claims: BTreeMap<String, Arc<Claims>>,
     passes: Arc<Passes>,
 }
 
 impl Listener {
     pub fn new(context: Context) -> Self {
-        let vpns = || context.broker.vpns();
-        let exchanges = vpns().map(|vpn| (vpn.name.clone(), Exchange::new(vpn.clone()))).collect();
-        let claims = vpns().map(|vpn| (vpn.name.clone(), Claims::new())).collect();
-        Self { context, exchanges, claims, passes: Arc::default() }
+        let claims = context.broker.vpns().map(|vpn| (vpn.name.clone(), Claims::new())).collect();
+        Self { context, claims, passes: Arc::default() }
     }
 }
 

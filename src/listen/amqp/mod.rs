@@ -28,27 +28,17 @@ mod translator;
 mod unsettled;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::net::TcpListener;
 
 use self::login::Listener;
 use super::socket::{Accepted, Context};
-use crate::clock;
 
 pub async fn serve(socket: TcpListener, context: Context) {
     let listener = Arc::new(Listener::new(context));
-    listener.context.spawn(keep_up(listener.clone()));
     loop {
         let accepted = listener.context.accept(&socket).await;
         listener.context.spawn(serve_socket(accepted, listener.clone()));
-    }
-}
-
-async fn keep_up(listener: Arc<Listener>) {
-    loop {
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        listener.exchanges.values().for_each(|exchange| exchange.tick(clock::now()));
     }
 }
 
@@ -84,7 +74,7 @@ pub fn fuzz(bytes: &[u8]) {
     protocol::fuzz(bytes);
     if let Ok(message) = protocol::Message::read(bytes) {
         _ = ordinary::headers_of(&message, &mut Vec::new());
-        _ = mama::Envelope::read(&message);
+        _ = mama::read_envelope(&message);
     }
     jms::fuzz(bytes);
     mama::fuzz(bytes);

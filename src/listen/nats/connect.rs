@@ -16,6 +16,8 @@ pub struct Options {
     /// From 1, the client takes further INFOs.
     pub protocol: i64,
     pub name: String,
+    /// From Tickwell's own OpenMAMA bridge.
+    pub openmama: Option<super::mama::Terms>,
 }
 
 impl Default for Options {
@@ -27,6 +29,7 @@ impl Default for Options {
             no_responders: false,
             protocol: 0,
             name: String::new(),
+            openmama: None,
         }
     }
 }
@@ -57,6 +60,7 @@ impl Options {
                 "no_responders" => self.no_responders = typed(value)?,
                 "protocol" => self.protocol = value.as_i64().unwrap_or(0),
                 "name" => self.name = typed(value)?,
+                "openmama" => self.openmama = typed(value)?,
                 "user" => claim.user = typed(value)?,
                 "pass" => claim.pass = typed(value)?,
                 "auth_token" => claim.auth_token = typed(value)?,

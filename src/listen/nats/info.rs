@@ -45,7 +45,7 @@ impl Greeting {
             // The version of Go that built the server, without which some clients do not connect.
             "go": "rust",
             "host": self.local.ip().to_canonical(), "port": self.local.port(),
-            "headers": true, "max_payload": broker.limits().max_payload,
+            "headers": true, "openmama": super::mama::VERSION, "max_payload": broker.limits().max_payload,
             "client_id": self.client_id, "client_ip": self.peer.ip().to_canonical(),
             "auth_required": self.auth_required, "tls_required": self.tls_required,
         });

@@ -4,6 +4,7 @@ pub mod connect;
 mod info;
 mod input;
 mod login;
+pub mod mama;
 pub mod parse;
 mod read;
 mod silence;
@@ -45,6 +46,10 @@ enum End {
     LoginTimeout,
     #[error("Maximum Connections Exceeded")]
     NoSeat,
+    #[error("Invalid Options: {0}")]
+    BadOptions(String),
+    #[error("Stale Connection")]
+    Silent,
     #[error(transparent)]
     Broker(Closed),
 }
@@ -182,8 +187,13 @@ async fn converse(
     let control = Control::new(&connection);
     let output = Output::new(writer, &client);
     input.charge_to(&connection.shared.memory);
-    control.set_options(&options);
     let informer = Informer::new(greeting, client.vpn.clone());
+    if let Some(request) = &options.openmama {
+        let serving = mama::serve(request, context, informer, client, &mut input, output);
+        Box::pin(serving).await.count(&connection.shared.monitor, &address);
+        return linger(input).await;
+    }
+    control.set_options(&options);
     if options.verbose && sent_connect {
         control.send(b"+OK\r\n");
     }

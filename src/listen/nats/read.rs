@@ -100,6 +100,9 @@ impl Reader<'_> {
     /// A later CONNECT may change the options, but not the user.
     async fn connect_again(&mut self, json: &[u8]) -> Result<(), End> {
         let claim = self.options.read(json)?;
+        if self.options.openmama.is_some() {
+            return Err(End::BadOptions("openmama belongs in the first CONNECT".into()));
+        }
         let connection = self.client.connection().clone();
         let credentials = claim.credentials(&self.greeting.nonce);
         if credentials != Credentials::None {

@@ -6,7 +6,7 @@ mod operators;
 mod reload;
 mod rights;
 mod surroundings;
-mod tls;
+pub mod tls;
 mod voice;
 mod ways_in;
 

@@ -10,7 +10,7 @@ use super::*;
 use crate::support::{Finished, Signal, wait_until};
 
 /// Writes a new `cert.pem` and `key.pem` for loopback, and their authority's file under `name`.
-fn issue(dir: &Path, name: &str) -> PathBuf {
+pub fn issue(dir: &Path, name: &str) -> PathBuf {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, name);

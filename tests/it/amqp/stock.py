@@ -1,6 +1,7 @@
 """OpenMAMA's conversations: the stock client's recorded bytes, and a stand-in that acts like it."""
 
 import json
+import time
 import uuid
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -19,14 +20,15 @@ from harness import (
 )
 from proton import Array, Message, int32, ubyte, uint, ushort
 
-from bench.wire import pub
+from bench.wire import PATIENCE, pub
 
 UPDATE, INITIAL, RECAP, DELETE, QUOTE = 0, 1, 6, 7, 13
 BOOK_INITIAL, BOOK_UPDATE, NOT_PERMISSIONED, NOT_FOUND, MISC = 16, 17, 21, 22, 100
 OK, STALE, POSSIBLY_STALE = 0, 7, 11
 SUBSCRIBE, SNAPSHOT, DICTIONARY, RECAP_WANTED = 0, 1, 5, 10
 PUBLISH, REQUEST, REPLY = 0, 1, 2
-BID, LEVELS, PRICE = 237, 699, 653
+GROUP = 1
+BID, MEMBER, LEVELS, PRICE = 237, 305, 699, 653
 LEVEL = {"wPlSide": "B", "wPlPrice": 100, "wPlSize": 0.5}
 
 
@@ -329,6 +331,41 @@ def a_publisher_on_a_single_address_is_found():
     check(client.next(), inbox, INITIAL, OK, 1)
     publisher.close()
     check(client.next(), "TEST.IBM", MISC, POSSIBLY_STALE)
+
+
+def a_publisher_that_stops_listening_before_its_first_answer_leaves_it_suspect():
+    publisher, client = Program(prefix="tickwell"), Program(prefix="tickwell")
+    inbox = client.ask("IBM")
+    request = publisher.asked("IBM", SUBSCRIBE)
+    publisher.receiver.close()
+    answer = publisher.encode(request.properties["MAMAI"], market(INITIAL, 1), REPLY, MAMAS="any")
+    publisher.sender.transfer(publisher.link, answer)
+    publisher.sender.close()
+    equal(client.next().subject, inbox)
+    feed, deadline = Feed(), time.monotonic() + PATIENCE
+    while feed.get("TEST.IBM")[0] != "suspect":
+        assert time.monotonic() < deadline
+
+
+def an_image_waits_until_its_subscription_can_be_active():
+    feed, client = Feed(), Program(prefix="tickwell")
+    feed.publish("TEST.IBM", "INITIAL", 1)
+    began = time.monotonic()
+    inbox = client.ask("IBM")
+    feed.publish("TEST.IBM", "QUOTE", 2)
+    check(client.next(), inbox, INITIAL, OK, 1)
+    assert time.monotonic() - began >= 0.02
+    check(client.next(), "TEST.IBM", QUOTE, OK, 2)
+
+
+def the_members_of_a_group_stay_apart():
+    publisher, client = Program("MAMA/_MD/TEST"), Program(prefix="tickwell")
+    client.ask("CHAIN", content=GROUP)
+    publisher.asked("CHAIN", SUBSCRIBE, GROUP)
+    for kind, member, seq in ((INITIAL, "A", 1), (INITIAL, "B", 1), (QUOTE, "A", 2)):
+        publisher.send("TEST.CHAIN", market(kind, seq) | {MEMBER: member})
+        equal(check(client.next(), "TEST.CHAIN", kind, OK, seq)[MEMBER], member)
+    assert b"Tickwell-Cache: no-data" in Feed().request(b"$GET.TEST.CHAIN", b"").headers
 
 
 def a_published_dictionary_wins_over_the_file_and_outlives_its_publisher():

@@ -257,18 +257,15 @@ fn no_confirmed_order_is_lost_or_stored_twice_whatever_fails() {
         }
     });
     let Ledger { confirmed, delivered, dead, known_repeats, .. } = &*run.ledger.lock().unwrap();
-    for number in confirmed {
-        assert!(
-            matches!(delivered.get(number), Some(0 | 1)),
-            "{number}: {:?}",
-            delivered.get(number)
-        );
-        assert_eq!(
-            dead.get(number).is_some_and(|&fresh| fresh <= 1),
-            number.is_multiple_of(POISON),
-            "{number}"
-        );
-    }
+    let poisoned = confirmed.iter().copied().filter(|number| number.is_multiple_of(POISON));
+    let poisoned = BTreeSet::from_iter(poisoned);
+    let faults = [(confirmed, delivered), (&poisoned, dead)].map(|(due, seen)| {
+        let times = due.iter().map(|number| (*number, seen.get(number)));
+        let faults: Vec<_> = times.filter(|(_, fresh)| !matches!(fresh, Some(0 | 1))).collect();
+        (faults.len(), faults[..faults.len().min(20)].to_vec(), seen.len().abs_diff(due.len()))
+    });
+    let stored = servers.stream_of_messages()["state"]["messages"].take();
+    assert_eq!((faults, stored), (Default::default(), (confirmed.len() + poisoned.len()).into()));
     println!(
         "{rounds} rounds, {} confirmed, {known_repeats} repeats known, {} dead",
         confirmed.len(),

@@ -114,10 +114,7 @@ fn a_long_backlog_comes_in_order_and_is_then_deleted_from_the_bus() {
     wait_for_report(&b, "d", "backlog", 5000);
     assert_eq!(drain(&mut attach(&b, "durable=d.orders.buy"), "orders.buy"), numbers(0..5000));
     wait_until("the bus to hold one message", || {
-        let streams = servers.all[0].client().request("$JS.API.STREAM.LIST", "").json();
-        let mut streams = streams["streams"].as_array().unwrap().iter();
-        let stream = streams.find(|it| it["config"]["name"].to_string().contains("MESSAGES"));
-        stream.unwrap()["state"]["messages"] == 1
+        servers.stream_of_messages()["state"]["messages"] == 1
     });
     assert_eq!(take(&mut attach(&b, "durable=idle.orders.sell"), ""), "kept");
 }
@@ -209,11 +206,8 @@ fn a_stream_that_was_changed_or_deleted_is_noticed() {
     leave(attach(&a, "durable=d.orders.>"));
     persist_all(&a, "orders.buy", &["doomed"]);
     let mut admin = servers.all[0].client();
-    let names = admin.request("$JS.API.STREAM.NAMES", "").json();
-    let mut names = names["streams"].as_array().unwrap().iter().filter_map(Value::as_str);
-    let name = names.find(|name| name.contains("MESSAGES")).unwrap();
-    let mut config =
-        admin.request(&format!("$JS.API.STREAM.INFO.{name}"), "").json()["config"].take();
+    let mut config = servers.stream_of_messages()["config"].take();
+    let name = config["name"].as_str().unwrap().to_owned();
     config["max_age"] = 3_600_000_000_000u64.into();
     admin.request(&format!("$JS.API.STREAM.UPDATE.{name}"), config.to_string());
     assert_unavailable(&a, "max_age");

@@ -2,6 +2,7 @@
 
 use std::net::Ipv4Addr;
 
+use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::support::{Message, NatsServer, own_host, wait_until};
@@ -51,6 +52,13 @@ impl Servers {
     pub fn restart(&mut self, n: usize) {
         self.all[n].process.kill();
         self.all[n] = self.launch(n);
+    }
+
+    /// What JetStream says of the stream in which the nodes keep messages.
+    pub fn stream_of_messages(&self) -> Value {
+        let mut list = self.all[0].client().request("$JS.API.STREAM.LIST", "").json();
+        let mut streams = list["streams"].as_array_mut().unwrap().iter_mut();
+        streams.find(|it| it["config"]["name"].to_string().contains("MESSAGES")).unwrap().take()
     }
 
     /// A second fault before this would take the quorum away.

@@ -61,3 +61,8 @@ pub fn shared_data(name: &str) -> PathBuf {
     assert!(path.exists(), "{} is absent", path.display());
     path
 }
+
+/// The OpenMAMA bridge's library, which cargo leaves beside the tests as a dependency of theirs.
+pub fn openmama_bridge() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("libmamatickwellimpl.so")
+}

@@ -1,11 +1,9 @@
 //! What the address of an OpenMAMA program's receiving link says that it wants.
 
-use super::request::{Content, Purpose, Request};
+use crate::listen::mama::{Content, Purpose, Request, Source};
 use crate::market::binary::topic::to_subject;
 
 const SINGLE: &[u8] = b"tickwell/";
-pub const REQUESTS: &[u8] = b"_MD.";
-pub const DICTIONARY_REQUESTS: &[u8] = b"_MDDD.";
 
 #[derive(Debug, PartialEq)]
 pub enum Address {
@@ -13,9 +11,8 @@ pub enum Address {
     Single { options: String },
     /// `MAMA/%u`: where replies go, and the market data that they begin.
     Replies,
-    /// `MAMA/_MD/SOURCE` or `MAMA/_MDDD/SOURCE/…`: a publisher listens for requests. This is the
-    /// subject that they have, without the symbol.
-    Requests(Vec<u8>),
+    /// `MAMA/_MD/SOURCE` or `MAMA/_MDDD/SOURCE/…`: a publisher listens for requests.
+    Requests(Source),
     /// `MAMA/TOPIC`: a basic topic, or with `MAMA/%r/%S` a whole source.
     Topic(Vec<u8>),
     /// `MAMA/SOURCE/SYMBOL`, which a basic topic with a slash in it looks just like.
@@ -37,13 +34,14 @@ impl Address {
         Some(match split_at_slash(rest) {
             _ if rest.is_empty() || rest.starts_with(b"_INBOX.") => Self::Unused,
             Some((root @ b"_MDDD", rest)) => {
-                Self::Requests(joined(root, split_at_slash(rest).map_or(rest, |parts| parts.0)))
+                let name = split_at_slash(rest).map_or(rest, |(name, _symbol)| name);
+                Self::Requests(Source::new(&joined(root, name)))
             }
             // The client takes a source with a dot in it for a source and a symbol.
-            Some((root @ b"_MD", rest)) => Self::Requests(joined(
-                root,
-                &split_at_slash(rest).map_or(rest.to_vec(), |(a, b)| [a, b].join(&b'.')),
-            )),
+            Some((root @ b"_MD", rest)) => {
+                let name = split_at_slash(rest).map_or(rest.to_vec(), |(a, b)| [a, b].join(&b'.'));
+                Self::Requests(Source::new(&joined(root, &name)))
+            }
             Some((source, symbol)) => Self::Symbol {
                 request: subscription(&joined(b"_MD", source), &joined(source, symbol)),
                 as_topic: to_subject(rest).into(),
@@ -54,8 +52,8 @@ impl Address {
     }
 }
 
-fn subscription(desk: &[u8], subject: &[u8]) -> Request {
-    Request::to_publisher(desk, subject, Content::Fields, Purpose::Subscribe)
+fn subscription(source: &[u8], subject: &[u8]) -> Request {
+    Request::new(&Source::new(source), subject, Content::Fields, Purpose::Subscribe)
 }
 
 pub fn is_address(address: &[u8]) -> bool {
@@ -99,10 +97,10 @@ mod tests {
             ("tickwell/1", Some(Address::Single { options: String::new() })),
             ("tickwell/conflate/1", Some(Address::Single { options: "conflate".into() })),
             ("MAMA/bfb14afc-0085-11f2-9271-02fc00000001", Some(Address::Replies)),
-            ("MAMA/_MD/NYSE", Some(Address::Requests(b"_MD.NYSE".into()))),
-            ("MAMA/_MD/NYSE/L2", Some(Address::Requests(b"_MD.NYSE.L2".into()))),
-            ("MAMA/_MDDD/WOMBAT", Some(Address::Requests(b"_MDDD.WOMBAT".into()))),
-            ("MAMA/_MDDD/WOMBAT/DATA_DICT", Some(Address::Requests(b"_MDDD.WOMBAT".into()))),
+            ("MAMA/_MD/NYSE", Some(Address::Requests(Source::new(b"_MD.NYSE")))),
+            ("MAMA/_MD/NYSE/L2", Some(Address::Requests(Source::new(b"_MD.NYSE.L2")))),
+            ("MAMA/_MDDD/WOMBAT", Some(Address::Requests(Source::new(b"_MDDD.WOMBAT")))),
+            ("MAMA/_MDDD/WOMBAT/DATA_DICT", Some(Address::Requests(Source::new(b"_MDDD.WOMBAT")))),
             ("MAMA/FX/EUR/USD 1M", Some(symbol)),
             ("MAMA/a.*", Some(Address::Topic(b"a.%2A".into()))),
             ("MAMA/_INBOX.1", Some(Address::Unused)),

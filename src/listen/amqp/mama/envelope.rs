@@ -1,147 +1,131 @@
 //! The AMQP message around an OpenMAMA payload. The broker builds each afresh: a foreign one could
-//! stop the client's receiving thread for good, and the client's own holds its password.
-
-use serde_json::json;
+//! stop the program's receiving thread for good, and the program's own holds its password.
 
 use super::address;
-use super::fields::{FieldList, Stamp};
-use super::picture::header;
-use crate::broker::{Connection, Counter, Refusal};
-use crate::listen::amqp::outlet::Outlet;
-use crate::listen::amqp::protocol::{Condition, Fault, Message, Settlement, put_properties};
-use crate::market::binary::amqp::{Put, put_descriptor, section};
-use crate::market::field::Key;
-use crate::market::header::{MsgType, Status};
-use crate::market::known;
+use crate::listen::amqp::protocol::{Condition, Fault, Message, put_properties};
+use crate::listen::amqp::reply_url::ReplyUrl;
+use crate::listen::mama::{Envelope, Kind, MAX_TOPIC_LEN};
+use crate::market::binary::amqp::{
+    Item, Put, Reader, code, put_counted, put_descriptor, put_sized, section,
+};
 
-/// The client copies subjects and inbox names into buffers of this size.
-pub const MAX_TOPIC_LEN: usize = 255;
+/// How the stock bridge ends the envelope of a published message: the application properties
+/// `{"MAMAT": 0}`, and the start of the amqp-value.
+const PUBLISHED: &[u8] = b"\0\x53\x74\xd1\0\0\0\x0d\0\0\0\x02\xa1\x05MAMAT\x50\0\0\x53\x77";
+const EMPTY_HEADER: &[u8] = b"\0\x53\x70\x45";
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind<'a> {
-    Publish,
-    /// `reply_to` is a link address when read, and a whole URL when written.
-    Request {
-        inbox: &'a [u8],
-        reply_to: &'a [u8],
-    },
-    Reply {
-        from: &'a [u8],
-    },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Envelope<'a> {
-    /// For a reply, the inbox.
-    pub topic: &'a [u8],
-    pub kind: Kind<'a>,
-}
-
-impl<'a> Envelope<'a> {
-    /// `None` for a message that is not OpenMAMA's.
-    pub fn read(message: &Message<'a>) -> Option<Result<Self, Fault>> {
-        let property = |name: &[u8]| {
-            message.properties().find(|(key, _)| *key == name).map(|(_, value)| value)
-        };
-        let text = |name| property(name)?.bytes();
-        let kind = property(b"MAMAT")?;
-        let kind = match kind.unsigned().or_else(|| kind.signed()?.try_into().ok()) {
-            Some(0) => Some(Kind::Publish),
-            Some(1) => text(b"MAMAI")
-                .filter(|inbox| inbox.len() <= MAX_TOPIC_LEN)
-                .zip(text(b"MAMAR"))
-                .map(|(inbox, url)| Kind::Request { inbox, reply_to: address::in_url(url) }),
-            Some(2) => Some(Kind::Reply { from: text(b"MAMAS").unwrap_or_default() }),
-            _ => None,
-        };
-        let envelope = message.subject.zip(kind).map(|(topic, kind)| Self { topic, kind });
-        let expected =
-            "an OpenMAMA message needs a subject, and MAMAT 0, 2, or 1 with MAMAI and MAMAR";
-        Some(envelope.ok_or_else(|| Fault::new(Condition::InvalidField, expected)))
-    }
-
-    pub fn reply(inbox: &'a [u8], subject: &'a [u8]) -> Self {
-        Self {
-            topic: inbox,
-            kind: Kind::Reply { from: &subject[..subject.len().min(MAX_TOPIC_LEN)] },
-        }
-    }
-
-    /// Sends a list that fits one message.
-    pub fn send(&self, list: &FieldList, stamps: &[Stamp], outlet: &mut Outlet<'_>) {
-        outlet.send(Settlement::Settled, |out| {
-            self.write(out);
-            list.write(stamps, out);
-        });
-    }
-
-    /// Sends an image, in parts if it is a deep book. Returns false if the client could not take it.
-    pub fn send_image(
-        &self,
-        image: &FieldList,
-        stamps: &[Stamp],
-        subject: &[u8],
-        connection: &Connection,
-        outlet: &mut Outlet<'_>,
-    ) -> bool {
-        if image.fits_one_message() {
-            self.send(image, stamps, outlet);
-            return true;
-        }
-        let cache = connection
-            .shared
-            .caches
-            .holding(subject)
-            .filter(|_| image.msg_type().is_some_and(MsgType::is_book));
-        let level_count_fid =
-            cache.map(|cache| cache.dictionary(subject).fid(Key::known(known::NUM_LEVELS)));
-        let Some(parts) = level_count_fid.and_then(|fid| image.write_parts(stamps, fid)) else {
-            return false;
-        };
-        for part in parts {
-            outlet.send(Settlement::Settled, |out| {
-                self.write(out);
-                out.extend(part);
-            });
-        }
-        true
-    }
-
-    /// Starts a message in `out`. Its list of fields must follow.
-    pub fn write(&self, out: &mut Vec<u8>) {
-        Put::Composite(
-            section::PROPERTIES,
-            &[Put::Null, Put::Null, Put::Null, Put::String(self.topic)],
-        )
-        .write(out);
-        // The client looks the keys up in this order, and never backwards.
-        let kind = |number| (&b"MAMAT"[..], Put::Ubyte(number));
-        match self.kind {
-            Kind::Publish => put_properties(out, [kind(0)]),
-            Kind::Request { inbox, reply_to } => put_properties(
-                out,
-                [kind(1), (b"MAMAI", Put::String(inbox)), (b"MAMAR", Put::String(reply_to))],
-            ),
-            Kind::Reply { from } => put_properties(out, [kind(2), (b"MAMAS", Put::String(from))]),
-        }
-        put_descriptor(out, section::VALUE);
-    }
-}
-
-/// Answers a request with the error that the client reports to its application.
-pub fn refuse(inbox: &[u8], subject: &[u8], refusal: &Refusal, outlet: &mut Outlet<'_>) {
-    let stamps = match refusal {
-        Refusal::NotPermitted => header(MsgType::NOT_PERMISSIONED, Status::NOT_PERMISSIONED),
-        Refusal::BadSubject => header(MsgType::NOT_FOUND, Status::BAD_SYMBOL),
-        Refusal::Limit(_) => header(MsgType::MISC, Status::BANDWIDTH_EXCEEDED),
-        _ => header(MsgType::NOT_FOUND, Status::NOT_FOUND),
+/// `None` for a message that is not OpenMAMA's.
+pub fn read<'a>(message: &Message<'a>) -> Option<Result<Envelope<'a>, Fault>> {
+    let property =
+        |name: &[u8]| message.properties().find(|(key, _)| *key == name).map(|(_, value)| value);
+    let text = |name| property(name)?.bytes();
+    let number = property(b"MAMAT")?;
+    let kind = match number.unsigned().or_else(|| number.signed()?.try_into().ok()) {
+        Some(0) => Some(Kind::Publish),
+        Some(1) => text(b"MAMAI")
+            .filter(|inbox| inbox.len() <= MAX_TOPIC_LEN)
+            .zip(text(b"MAMAR"))
+            .map(|(inbox, url)| Kind::Request { inbox, reply_to: address::in_url(url) }),
+        Some(2) => message.subject.map(|inbox| Kind::Reply { inbox }),
+        _ => None,
     };
-    Envelope::reply(inbox, subject).send(&FieldList::EMPTY, &stamps, outlet);
+    let envelope = message.subject.zip(kind).map(|(topic, kind)| Envelope { topic, kind });
+    let expected = "an OpenMAMA message needs a subject, and MAMAT 0, 2, or 1 with MAMAI and MAMAR";
+    Some(envelope.ok_or_else(|| Fault::new(Condition::InvalidField, expected)))
 }
 
-/// Counts a message that is withheld because a stock client could not read it.
-pub fn unfit(connection: &Connection, subject: &[u8]) {
-    let detail = || json!({"connection": connection.id, "subject": crate::subject::text(subject)});
-    connection.shared.monitor.add(Counter::Dropped, 1);
-    connection.shared.monitor.limit("openmama_message", detail);
+/// The topic and the fields of a qpidmsg that is published exactly as the stock bridge does it, and is
+/// no request. That is nearly all that it sends, and needs none of the general reading of sections.
+#[inline]
+pub fn read_published(bytes: &[u8]) -> Option<(&[u8], Item<'_>)> {
+    let mut sections = Reader(bytes.strip_prefix(EMPTY_HEADER).unwrap_or(bytes));
+    let (section::PROPERTIES, properties) = sections.composite().ok()? else { return None };
+    let mut values = Reader(sections.0.strip_prefix(PUBLISHED)?);
+    let list = values.item().ok().filter(|list| list.is_list() && values.0.is_empty())?;
+    // Four properties: no id, no user, an address, and the topic.
+    let mut properties = Reader(match (properties.code, properties.body) {
+        (code::LIST8, [4, code::NULL, code::NULL, rest @ ..])
+        | (code::LIST32, [0, 0, 0, 4, code::NULL, code::NULL, rest @ ..]) => rest,
+        _ => return None,
+    });
+    properties.item().ok()?;
+    let topic = properties.item().ok()?.bytes()?;
+    (!topic.starts_with(b"_MD")).then_some((topic, list))
+}
+
+/// Starts a message in `out`. Its list of fields must follow.
+#[inline]
+pub fn write(Envelope { topic, kind }: Envelope<'_>, reply_url: &ReplyUrl, out: &mut Vec<u8>) {
+    // The program looks the keys up in this order, and never backwards.
+    let of_kind = |number| (&b"MAMAT"[..], Put::Ubyte(number));
+    match kind {
+        Kind::Publish => {
+            put_subject(out, topic);
+            return out.extend_from_slice(PUBLISHED);
+        }
+        Kind::Request { inbox, reply_to } => {
+            let url = reply_url.of(reply_to);
+            put_subject(out, topic);
+            put_properties(
+                out,
+                [of_kind(1), (b"MAMAI", Put::String(inbox)), (b"MAMAR", Put::String(&url))],
+            );
+        }
+        Kind::Reply { inbox } | Kind::Image { inbox } => {
+            let from = &topic[..topic.len().min(MAX_TOPIC_LEN)];
+            put_subject(out, inbox);
+            put_properties(out, [of_kind(2), (b"MAMAS", Put::String(from))]);
+        }
+    }
+    put_descriptor(out, section::VALUE);
+}
+
+/// Writes the properties section, in which the subject is the fourth field.
+#[inline]
+fn put_subject(out: &mut Vec<u8>, subject: &[u8]) {
+    out.extend_from_slice(&[code::DESCRIBED, code::ULONG_SMALL, section::PROPERTIES, code::LIST32]);
+    put_counted(out, |out| {
+        out.extend_from_slice(&[code::NULL; 3]);
+        put_sized(out, code::STRING8, &[subject]);
+        4
+    });
+}
+
+/// Whatever the quick way reads, the general way reads the same.
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(bytes: &[u8]) {
+    use crate::listen::amqp::protocol::Body;
+
+    if let Some((topic, list)) = read_published(bytes) {
+        let message = Message::read(bytes).unwrap();
+        assert_eq!(read(&message).unwrap().unwrap(), Envelope { topic, kind: Kind::Publish });
+        assert_eq!(message.body, Body::List(list));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn published() -> Vec<u8> {
+        let properties = b"\0\x53\x73\xc0\x0e\x04\x40\x40\xa1\x02to\xa1\x05A.IBM";
+        [EMPTY_HEADER, properties, PUBLISHED, b"\x45"].concat()
+    }
+
+    #[test]
+    fn the_stock_bridges_envelope_is_read_the_quick_way() {
+        assert_eq!(read_published(&published()).unwrap().0, b"A.IBM");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(4096))]
+        #[test]
+        fn the_quick_way_agrees_with_the_general_one(place: prop::sample::Index, byte: u8) {
+            let mut bytes = published();
+            *place.get_mut(&mut bytes) = byte;
+            fuzz(&bytes);
+        }
+    }
 }

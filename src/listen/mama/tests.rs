@@ -1,8 +1,8 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
+use super::belief::{Belief, Stamps};
 use super::fields::{self, FieldList, type_of};
-use super::picture::{Picture, Stamps};
 use crate::market::Encoding;
 use crate::market::binary::amqp::Put;
 use crate::market::binary::qpidmsg;
@@ -29,19 +29,19 @@ fn seen(json: Value, stamp: impl FnOnce(&FieldList) -> Stamps) -> [Option<u64>; 
         .map(|fid| sent.number(fid))
 }
 
-fn with_image(seq: u32) -> Picture {
-    let mut picture = Picture::default();
+fn with_image(seq: u32) -> Belief {
+    let mut belief = Belief::default();
     let image = json!({"MdMsgType": "SNAPSHOT", "MdSeqNum": seq, "MamaSenderId": 7});
     assert_eq!(
-        seen(image, |list| picture.image(list, false, false)),
+        seen(image, |list| belief.image(list, false, false)),
         [1, 0, seq.into(), 7].map(Some)
     );
-    picture
+    belief
 }
 
 #[test]
 fn the_client_sees_no_gap_where_the_broker_saw_none() {
-    let mut picture = with_image(u32::MAX - 1);
+    let mut belief = with_image(u32::MAX - 1);
     for (update, number) in [
         (json!({"MdMsgType": "QUOTE", "MdSeqNum": u32::MAX}), u32::MAX),
         (json!({"MdMsgType": "QUOTE", "MdSeqNum": 2, "wConflateCount": 3}), 2),
@@ -50,25 +50,36 @@ fn the_client_sees_no_gap_where_the_broker_saw_none() {
         (json!({"MdMsgType": "QUOTE"}), 4),
         (json!({"MdMsgType": "BOOK_UPDATE", "MdSeqNum": 9, "wConflateCount": 4}), 5),
     ] {
-        assert_eq!(seen(update, |list| picture.update(list))[1..3], [Some(0), Some(number.into())]);
+        assert_eq!(seen(update, |list| belief.update(list))[1..3], [Some(0), Some(number.into())]);
     }
 }
 
 #[test]
 fn nothing_but_a_good_image_restores_a_doubted_picture() {
-    let mut picture = with_image(1);
-    assert!(picture.doubt().is_some() && picture.doubt().is_none());
+    let mut belief = with_image(1);
+    assert!(belief.doubt().is_some() && belief.doubt().is_none());
     let takeover =
         json!({"MdMsgType": "QUOTE", "MdMsgStatus": "OK", "MdSeqNum": 2, "MamaSenderId": 8});
-    assert_eq!(seen(takeover.clone(), |list| picture.update(list)), [13, 7, 2, 7].map(Some));
+    assert_eq!(seen(takeover.clone(), |list| belief.update(list)), [13, 7, 2, 7].map(Some));
     let recap = json!({"MdMsgType": "BOOK_RECAP", "MdSeqNum": 1, "MamaSenderId": 8});
     assert_eq!(
-        seen(recap.clone(), |list| picture.image(list, true, true)),
-        [16, 11, 1, 8].map(Some)
+        seen(recap.clone(), |list| belief.image(list, true, true)),
+        [16, 11, 1, 0].map(Some)
     );
-    assert_eq!(seen(takeover.clone(), |list| picture.update(list))[1], Some(7));
-    assert_eq!(seen(recap, |list| picture.image(list, false, true)), [19, 0, 1, 8].map(Some));
-    assert_eq!(seen(takeover, |list| picture.update(list)), [13, 0, 2, 8].map(Some));
+    assert_eq!(seen(takeover.clone(), |list| belief.update(list))[1], Some(7));
+    assert_eq!(seen(recap, |list| belief.image(list, false, true)), [19, 0, 1, 8].map(Some));
+    assert_eq!(seen(takeover, |list| belief.update(list)), [13, 0, 2, 8].map(Some));
+}
+
+#[test]
+fn a_program_that_has_reconnected_stays_stale_until_a_good_image() {
+    let mut belief = Belief::after_disconnection();
+    let update = json!({"MdMsgType": "QUOTE", "MdSeqNum": 2, "MamaSenderId": 8});
+    assert_eq!(seen(update.clone(), |list| belief.update(list)), [13, 7, 2, 0].map(Some));
+    let image = json!({"MdMsgType": "INITIAL", "MdSeqNum": 1, "MamaSenderId": 8});
+    assert_eq!(seen(image.clone(), |list| belief.image(list, true, true)), [1, 11, 1, 0].map(Some));
+    assert_eq!(seen(image, |list| belief.image(list, false, true)), [6, 0, 1, 8].map(Some));
+    assert_eq!(seen(update, |list| belief.update(list)), [13, 0, 2, 8].map(Some));
 }
 
 #[test]
@@ -102,7 +113,7 @@ fn recorded(lines: &str) -> Vec<Vec<u8>> {
 }
 
 fn payloads() -> Vec<Vec<u8>> {
-    let mut payloads = recorded(include_str!("../../../../tests/cases/openmama/payloads.jsonl"));
+    let mut payloads = recorded(include_str!("../../../tests/cases/openmama/payloads.jsonl"));
     payloads.retain(|payload| payload[0] == b'Q');
     payloads
 }
@@ -114,7 +125,7 @@ fn all_that_the_library_writes_passes_the_check() {
 
 /// Payloads, and the messages in the recorded clients' transfers.
 fn samples() -> Vec<Vec<u8>> {
-    let frames = recorded(include_str!("../../../../tests/cases/openmama/clients.jsonl"));
+    let frames = recorded(include_str!("../../../tests/cases/openmama/clients.jsonl"));
     let messages = frames.iter().filter_map(|frame| {
         Some(frame[memchr::memmem::find(frame, b"\0\x53\x70\x45")?..].to_vec())
     });

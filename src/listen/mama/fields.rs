@@ -1,4 +1,4 @@
-//! A qpidmsg list on its way to a stock client: checked, and given another header where need be,
+//! A qpidmsg list on its way to an OpenMAMA program: checked, and given another header where need be,
 //! without being decoded. The reserved fids are the same at every site, so no dictionary is needed.
 
 use crate::market::binary::amqp::{Item, Put, code, put_counted};
@@ -16,6 +16,11 @@ pub const MSG_TOTAL: u16 = 8;
 pub const SEQ_NUM: u16 = 10;
 pub const SENDER_ID: u16 = 20;
 pub const CONFLATE_COUNT: u16 = 22;
+pub const SUBSCRIPTION_TYPE: u16 = 60;
+pub const PURPOSE: u16 = 61;
+pub const SYMBOL: u16 = 71;
+/// OpenMAMA tells a group's members apart by `wIssueSymbol`, or else by `wIndexSymbol`.
+const MEMBER_FIDS: [u16; 2] = [305, 293];
 
 /// Qpid Proton numbers a message's values in 16 bits. One with more stops the client for good.
 const MAX_VALUES: usize = 65_000;
@@ -79,6 +84,7 @@ impl<'a> FieldList<'a> {
     }
 
     /// Writes the list with `stamps` in place of the fields that have their fids.
+    #[inline]
     pub fn write(&self, stamps: &[Stamp], out: &mut Vec<u8>) {
         if stamps.is_empty() {
             return self.list.write(out);
@@ -132,6 +138,15 @@ pub fn type_of(payload: &[u8], dictionary: &Dictionary) -> Option<MsgType> {
     MsgType::read(&Fields::new(&packed).get(known::MSG_TYPE)?)
 }
 
+/// The symbol of the group member that a payload in any encoding is about.
+pub fn member_of(payload: &[u8], dictionary: &Dictionary) -> Option<Vec<u8>> {
+    let mut packed = Vec::new();
+    market::decode(payload, dictionary, &mut packed).ok()?;
+    let field = |fid| Fields::new(&packed).find(|field| dictionary.fid(field.key) == fid);
+    MEMBER_FIDS.into_iter().find_map(field).map(|symbol| symbol.bytes.to_vec())
+}
+
+#[inline(always)]
 fn number_in(value: Item<'_>) -> Option<u64> {
     value.unsigned().or_else(|| Some(value.signed()? as u64))
 }
@@ -171,9 +186,9 @@ fn name_of(fid: u16) -> &'static str {
         MSG_TOTAL => "MdMsgTotal",
         SEQ_NUM => "MdSeqNum",
         SENDER_ID => "MamaSenderId",
-        super::request::SYMBOL => "MdSubscSymbol",
-        super::request::SUBSCRIPTION_TYPE => "MdSubscriptionType",
-        super::request::PURPOSE => "MdSubscMsgType",
+        SYMBOL => "MdSubscSymbol",
+        SUBSCRIPTION_TYPE => "MdSubscriptionType",
+        PURPOSE => "MdSubscMsgType",
         _ => "",
     }
 }

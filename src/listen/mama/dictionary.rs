@@ -1,16 +1,17 @@
 //! A dictionary as OpenMAMA sends it: one field for each entry, whose fid, name and type are the
 //! entry, and whose value is a placeholder.
 
-use super::address::DICTIONARY_REQUESTS;
+use super::request::{DICTIONARY_ROOT, Source};
 use crate::broker::Vpn;
 use crate::market::Encoding;
 use crate::market::dictionary::Dictionary;
 use crate::market::field::{Fields, Key, Type, put, put_with};
 
-/// The dictionary file of the source that `desk` names, or else the first cache's.
-pub fn payload(vpn: &Vpn, desk: &[u8]) -> Vec<u8> {
-    let (caches, any_symbol) =
-        (vpn.caches(), [desk.strip_prefix(DICTIONARY_REQUESTS).unwrap_or(desk), b".*"].concat());
+/// The dictionary file of the market data that has this source's name, or else the first cache's.
+pub fn payload(vpn: &Vpn, source: &Source) -> Vec<u8> {
+    let caches = vpn.caches();
+    let name = source.subject().strip_prefix(DICTIONARY_ROOT).unwrap_or(source.subject());
+    let any_symbol = [name, b".*"].concat();
     match caches.holding(&any_symbol).or(caches.all.first()) {
         Some(cache) => encode(cache.dictionary(&any_symbol)),
         None => encode(&Dictionary::standard()),

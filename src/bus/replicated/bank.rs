@@ -14,6 +14,7 @@ use tokio::sync::{Notify, watch};
 use super::catalog::{Catalog, Entry};
 use super::jetstream::{Extent, Failure, Stream};
 use super::seat::Bell;
+use super::values;
 use crate::broker::order::OriginId;
 use crate::broker::{Refusal, Vpn, is_temporary_queue};
 use crate::bus::ledger::BEAT_INTERVAL;
@@ -104,7 +105,7 @@ impl Bank {
             catalog: Catalog::new(stream(
                 "DURABLES",
                 "catalog",
-                json!({"max_msgs_per_subject": 1}),
+                json!({"max_msgs_per_subject": values::KEPT_WRITES}),
             )),
             side,
             duplicate_window: durables.duplicate_window,
@@ -369,9 +370,7 @@ impl Bank {
         self.tell(|news| news.catalog = true);
         self.ring_for_deleted();
         // Nothing reads its progress any more, so a failure here costs only a little space.
-        if let Ok((_, version @ 1..)) = self.catalog.progress_of(entry).await {
-            _ = self.catalog.stream.delete(version).await;
-        }
+        _ = values::forget(&self.catalog.stream, &entry.progress_key(), u64::MAX).await;
         Ok(())
     }
 }

@@ -9,13 +9,16 @@ use serde::{Deserialize, Serialize};
 
 use super::jetstream::{Failure, Stream, unreadable};
 use super::progress::Progress;
+use super::values::{self, Version, Write};
 use crate::broker::durable::Table;
 use crate::broker::order::OriginId;
 use crate::broker::{Message, is_queue};
-use crate::clock::Millis;
+use crate::clock::{self, Millis};
 use crate::store::journal::{Definition, DurableId, MessageId};
 
 const FORMAT: u32 = 1;
+/// How long a deletion is remembered, for nodes that have not heard of it.
+pub const DELETION_KEPT: Millis = 3_600_000;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
@@ -63,6 +66,10 @@ impl Entry {
         is_queue(self.definition.name.as_bytes())
     }
 
+    pub fn is_deleted_for(&self, time: Millis) -> bool {
+        self.deleted_ms.is_some_and(|deleted| deleted + time < clock::now())
+    }
+
     pub fn progress_key(&self) -> String {
         format!("progress.{:x}", self.id)
     }
@@ -85,8 +92,13 @@ struct Copy {
 }
 
 impl Copy {
-    fn put(&mut self, entry: Entry) {
+    /// Takes the entry of `write`, unless that has lost to another.
+    fn put(&mut self, write: &Write, entry: Entry) {
         if let Some(before) = self.by_name.get(&entry.definition.name) {
+            // Its writer may have forgotten an old deletion already.
+            if !write.follows(before.version) && !before.is_deleted_for(DELETION_KEPT / 2) {
+                return;
+            }
             self.table.remove(DurableId(before.id));
         }
         if entry.deleted_ms.is_none() {
@@ -141,15 +153,18 @@ impl Catalog {
         let mut seq = if afresh { 0 } else { *next_seq };
         let mut entries = Vec::new();
         while let Some(found) = self.stream.next("durable.*", seq).await? {
-            entries.push(Entry { version: found.seq, ..Entry::read(&found.payload)? });
-            seq = found.seq + 1;
+            let write = Write::read(found)?;
+            seq = write.seq + 1;
+            entries.push((Entry { version: write.seq, ..Entry::read(&write.value)? }, write));
         }
         *next_seq = seq;
         let mut copy = self.copy.write();
         if afresh {
             *copy = Copy::default();
         }
-        entries.into_iter().for_each(|entry| copy.put(entry));
+        for (entry, write) in entries {
+            copy.put(&write, entry);
+        }
         Ok(())
     }
 
@@ -164,15 +179,13 @@ impl Catalog {
     pub async fn replace(&self, known: Option<&Entry>, entry: &Entry) -> Result<(), Failure> {
         let bytes = serde_json::to_vec(entry).expect("it is plain data");
         let version = known.map_or(0, |known| known.version);
-        let written = self.stream.replace(&key_of(&entry.definition.name), version, &bytes).await?;
-        // The one that was known may have been forgotten on the bus.
-        self.refresh(written.is_none() && known.is_some_and(|known| known.deleted_ms.is_some()))
-            .await
+        values::propose(&self.stream, &key_of(&entry.definition.name), version, &bytes).await?;
+        self.refresh(false).await
     }
 
     /// Forgets a deletion that every node has long heard of.
     pub async fn forget(&self, entry: &Entry) -> Result<(), Failure> {
-        self.stream.delete(entry.version).await
+        values::forget(&self.stream, &key_of(&entry.definition.name), entry.version).await
     }
 
     /// The same, in this node's copy.
@@ -181,10 +194,10 @@ impl Catalog {
     }
 
     /// A durable's progress, and the version of that.
-    pub async fn progress_of(&self, entry: &Entry) -> Result<(Progress, u64), Failure> {
-        match self.stream.last(&entry.progress_key()).await? {
-            Some(found) => Ok((Progress::read(&found.payload)?, found.seq)),
-            None => Ok((Progress::new(entry.stream, entry.start), 0)),
+    pub async fn progress_of(&self, entry: &Entry) -> Result<(Progress, Version), Failure> {
+        match values::read(&self.stream, &entry.progress_key()).await? {
+            Some((value, version)) => Ok((Progress::read(&value)?, version)),
+            None => Ok((Progress::new(entry.stream, entry.start), Version::default())),
         }
     }
 }

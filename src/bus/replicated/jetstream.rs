@@ -41,6 +41,8 @@ pub enum Failure {
     Silence,
     #[error("nothing on the bus answers for its streams")]
     NoResponders,
+    #[error("it lacks a message")]
+    Missing,
     #[error("{description}")]
     Refused { code: u32, description: String },
     /// Trying again will not help.
@@ -51,6 +53,11 @@ pub enum Failure {
 impl Failure {
     fn is(&self, wanted: &[u32]) -> bool {
         matches!(self, Self::Refused { code, .. } if wanted.contains(code))
+    }
+
+    /// The subject's last message was not the one that the write expected.
+    pub fn is_overtaken(&self) -> bool {
+        self.is(&[code::WRONG_LAST_SEQUENCE])
     }
 
     pub fn is_lack_of_room(&self) -> bool {
@@ -238,32 +245,15 @@ impl Stream {
         reply.await.unwrap_or(Err(Failure::Silence))
     }
 
-    /// Writes the next value of `key`, unless another has followed the one at `version`, which is 0
-    /// for none. Returns the new version, or `None` if another came first or this one did already.
-    pub async fn replace(
-        &self,
-        key: &str,
-        version: u64,
-        value: &[u8],
-    ) -> Result<Option<u64>, Failure> {
-        // Before 2.10 a leader checks the version only against what it has stored, and would let two
-        // writers through at the same moment. It checks the id as it stores them.
-        let headers = [
-            ("Nats-Expected-Last-Subject-Sequence", &*version.to_string()),
-            (ID_HEADER, &*format!("{key}@{version}")),
-        ];
-        match self.write(key.as_bytes(), &headers, value).await {
-            Ok(Written { seq, duplicate }) => Ok(Some(seq).filter(|_| !duplicate)),
-            Err(failure) if failure.is(&[code::WRONG_LAST_SEQUENCE]) => Ok(None),
-            Err(failure) => Err(failure),
-        }
-    }
-
     /// The first message of `pattern` from `seq` on. That there is none may only mean that a new
     /// leader is still catching up, but one that is found is the first.
     pub async fn next(&self, pattern: &str, seq: u64) -> Result<Option<Found>, Failure> {
         self.get(json!({"seq": seq.max(1), "next_by_subj": format!("{}{pattern}", self.prefix)}))
             .await
+    }
+
+    pub async fn at(&self, seq: u64) -> Result<Option<Found>, Failure> {
+        self.get(json!({"seq": seq})).await
     }
 
     pub async fn last(&self, key: &str) -> Result<Option<Found>, Failure> {

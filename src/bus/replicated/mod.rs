@@ -2,12 +2,12 @@
 //!
 //! One stream has each message once. The other has two values for each durable: what it is, and how
 //! far its members have come. A node hands a message to a member only after it has written that
-//! there, and a write succeeds only on top of the value that the node had read. So JetStream does all
+//! there, and a write counts only on top of the value that the node had read. So JetStream does all
 //! the agreeing, and any node can serve any durable.
 //!
 //! | Files | Job |
 //! |---|---|
-//! | `jetstream`, `kept`, `catalog`, `progress` | The streams, and what is in them |
+//! | `jetstream`, `values`, `kept`, `catalog`, `progress` | The streams, and what is in them |
 //! | `bank` | Checking the streams, news between nodes, making and deleting durables |
 //! | `storing` | Publishing |
 //! | `seat`, `turn`, `serving`, `browsing` | Delivering |
@@ -25,6 +25,7 @@ mod storing;
 mod transfer;
 mod trimming;
 mod turn;
+mod values;
 
 use std::sync::Arc;
 

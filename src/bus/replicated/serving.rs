@@ -1,5 +1,6 @@
 //! The task that serves one durable's members on this node, a [`Turn`] at a time.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -14,7 +15,9 @@ use super::kept::{self, Kept, Reading};
 use super::progress::{Burials, Progress};
 use super::seat::{Bell, Seat};
 use super::turn::{Part, Shelf, Turn};
+use super::values::{self, Version};
 use crate::broker::{Charge, DEAD_QUEUE, Refusal, Selector, dead_letter};
+use crate::bus::patterns::covers;
 use crate::clock::{self, Millis};
 use crate::store::journal::{Ended, Lifetime, Stats};
 
@@ -28,6 +31,9 @@ const FETCHED_AT_ONCE: usize = 32;
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// The node that took the last messages gives the others this long to take the next.
 const COURTESY: Duration = Duration::from_millis(3);
+
+/// For this many of `bus.timeout`, a server that lacks something is taken to be catching up.
+const LEADER_PATIENCE: u32 = 5;
 
 /// Adds a member to its durable's task, which is started if this node has none.
 pub fn seat(bank: &Arc<Bank>, entry: Arc<Entry>, seat: Arc<Seat>) {
@@ -48,15 +54,17 @@ struct Serving {
     entry: Arc<Entry>,
     selector: Option<Selector>,
     progress: Progress,
-    version: u64,
+    version: Version,
     /// When the progress was last read. `None` if it must be before the next turn.
     read_at: Option<Instant>,
+    /// Since when the bus has had an older progress than this.
+    behind_since: Option<Instant>,
     reading: Reading,
     /// The last read found nothing, and no news has come since.
     is_dry: bool,
     shelf: Shelf,
-    /// Since when the stream has lacked a message that has come back.
-    missing_since: Option<Instant>,
+    /// Since when the stream has lacked each of the messages that have come back.
+    missing_since: BTreeMap<u64, Instant>,
     next_part: usize,
     charge: Option<Charge>,
 }
@@ -71,12 +79,13 @@ impl Serving {
                 .as_deref()
                 .and_then(|text| Selector::parse(text).ok()),
             progress: Progress::new(entry.stream, entry.start),
-            version: 0,
+            version: Version::default(),
             read_at: None,
+            behind_since: None,
             reading: Reading::new(&entry.definition.pattern, 0),
             is_dry: false,
             shelf: Shelf::default(),
-            missing_since: None,
+            missing_since: BTreeMap::new(),
             next_part: 0,
             charge: bank.vpn.upgrade().map(|vpn| Charge::new(&vpn.resources.memory)),
             bank,
@@ -214,7 +223,7 @@ impl Serving {
         if has_changed {
             match self.bury(&turn.burials).await {
                 // Room comes only by acknowledging, so that must go on. They are delivered again.
-                Err(failure) if failure.is_lack_of_room() => {
+                Err(failure) if failure.is_lack_of_room() || failure == Failure::Missing => {
                     self.bank.report(&failure);
                     turn.progress.unbury(&turn.burials, &self.progress);
                 }
@@ -225,11 +234,19 @@ impl Serving {
             }
         }
         self.conclude(turn, has_all && (self.is_dry || !has_changed)).await;
-        Ok(has_changed || (!has_all && self.missing_since.is_none()))
+        Ok(has_changed || (!has_all && self.missing_since.is_empty()))
     }
 
     async fn read_progress(&mut self) -> Result<(), Failure> {
-        (self.progress, self.version) = self.bank.catalog.progress_of(&self.entry).await?;
+        let (progress, version) = self.bank.catalog.progress_of(&self.entry).await?;
+        // A server that has just ceased to lead, or begun to, may answer with what is out of date.
+        if version.seq < self.version.seq
+            && self.behind_since.get_or_insert_with(Instant::now).elapsed()
+                < LEADER_PATIENCE * self.bank.timeout()
+        {
+            return Err(Failure::Silence);
+        }
+        (self.progress, self.version, self.behind_since) = (progress, version, None);
         self.read_at = Some(Instant::now());
         Ok(())
     }
@@ -266,20 +283,23 @@ impl Serving {
             progress.out.keys().filter(|seq| is_returned(seq) && !shelf.unwanted.contains(seq));
         let lacking =
             returned.take(FETCHED_AT_ONCE).filter(|seq| !shelf.messages.contains_key(seq));
-        let fetch = async |&seq| {
-            Ok::<_, Failure>((seq, bank.messages.next(&entry.definition.pattern, seq).await?))
-        };
-        for (seq, found) in try_join_all(lacking.map(fetch)).await? {
-            // A new leader may lack the last messages for a moment.
-            if found.is_none()
-                && self.missing_since.get_or_insert_with(Instant::now).elapsed() < bank.timeout()
-            {
-                break;
+        let fetch = async |&seq| Ok::<_, Failure>((seq, fetch(bank, entry, seq).await?));
+        let fetched = try_join_all(lacking.map(fetch)).await?;
+        self.missing_since.retain(|seq, _| fetched.iter().any(|(other, _)| other == seq));
+        for (seq, found) in fetched {
+            if found.is_none() {
+                // A new leader may lack the last messages for a while.
+                let since = self.missing_since.entry(seq).or_insert_with(Instant::now);
+                if since.elapsed() < LEADER_PATIENCE * bank.timeout() {
+                    continue;
+                }
+                let name = &entry.definition.name;
+                bank.report(&Failure::Unfit(format!(
+                    "the stream has lost message {seq} of {name}"
+                )));
             }
-            self.missing_since = None;
-            shelf
-                .messages
-                .insert(seq, found.filter(|found| found.seq == seq).map(Kept::read).transpose()?);
+            self.missing_since.remove(&seq);
+            shelf.messages.insert(seq, found);
         }
         if !self.is_dry && shelf.messages.range(progress.cursor..).next().is_none() {
             self.reading.next_seq = progress.cursor;
@@ -304,9 +324,10 @@ impl Serving {
         self.bank.make_queue(DEAD_QUEUE).await.or(Err(Failure::Silence))?;
         let (stream, definition) = (&self.bank.messages, &self.entry.definition);
         let bury = async |&(seq, reason)| {
-            let found = stream.next(&definition.pattern, seq).await?.ok_or(Failure::Silence)?;
-            let kept = Kept::read(found)?;
-            if kept.seq == seq && !kept.has_expired(clock::now()) {
+            let kept = fetch(&self.bank, &self.entry, seq).await?;
+            // Its durable delivers it again, and finds out then whether it is lost.
+            let kept = kept.ok_or(Failure::Missing)?;
+            if !kept.has_expired(clock::now()) {
                 let record = dead_letter::label(kept.message(), &definition.name, reason);
                 let payload = [kept::head(None, None, 0), record].concat();
                 let id = format!("dead.{:x}.{seq}", self.entry.id);
@@ -332,15 +353,15 @@ impl Serving {
         let (key, bytes) = (self.entry.progress_key(), progress.write());
         // A write that had no answer may yet take effect, so nothing else is written until that is known.
         let is_saved = loop {
-            match self.bank.catalog.stream.replace(&key, self.version, &bytes).await {
+            match values::replace(&self.bank.catalog.stream, &key, self.version, &bytes).await {
                 Ok(Some(version)) => {
                     (self.progress, self.version) = (progress, version);
                     break true;
                 }
                 Ok(None) if self.bank.is_deleted(&self.entry) => break false,
                 Ok(None) => {
-                    let known = self.version;
-                    if self.read_progress().await.is_ok() && self.version != known {
+                    let known = self.version.seq;
+                    if self.read_progress().await.is_ok() && self.version.seq != known {
                         break self.progress.members.iter().any(|member| member.turn == turn);
                     }
                     sleep(COURTESY).await;
@@ -428,4 +449,10 @@ impl Serving {
         }
         is_answered || part.has_joined || state.lost > 0 || !part.handed.is_empty()
     }
+}
+
+/// One of a durable's messages, unless the stream lacks it.
+async fn fetch(bank: &Bank, entry: &Entry, seq: u64) -> Result<Option<Kept>, Failure> {
+    let kept = bank.messages.at(seq).await?.map(Kept::read).transpose()?;
+    Ok(kept.filter(|kept| covers(&entry.definition.pattern, kept.message().subject)))
 }

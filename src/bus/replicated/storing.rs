@@ -71,6 +71,7 @@ impl Storing {
     }
 
     pub async fn run(self: &Arc<Self>, bank: &Arc<Bank>) {
+        let mut numbers = 0u64..;
         loop {
             self.filled.notified().await;
             let mut readiness = bank.started().await.map(drop).map_err(AppendError::from);
@@ -96,13 +97,16 @@ impl Storing {
                         continue;
                     }
                 };
-                let id = id.map(hex);
-                let headers = id.as_deref().map(|id| (ID_HEADER, id));
+                // A replica of nats-server 2.9 that restarts may otherwise store the message again.
+                let id = id.map_or_else(
+                    || format!("{:x}.{:x}", bank.origin(), numbers.next().unwrap_or(0)),
+                    hex,
+                );
                 let (storing, for_answer, subject) =
                     (self.clone(), bank.clone(), subject::text(message.subject).into_owned());
                 bank.messages.write_then(
                     message.subject,
-                    headers.as_slice(),
+                    &[(ID_HEADER, &id)],
                     &payload,
                     move |written| {
                         let result = storing.note(&for_answer, written, &subject, durables);

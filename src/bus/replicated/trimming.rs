@@ -8,18 +8,16 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 
 use super::bank::Bank;
-use super::catalog::Entry;
+use super::catalog::{DELETION_KEPT, Entry};
 use super::jetstream::Failure;
 use super::kept::{Kept, Reading};
 use super::progress::Progress;
 use crate::broker::durable::Table;
-use crate::clock::{self, Millis, millis};
+use crate::clock::{self, millis};
 use crate::store::journal::{DurableId, Lifetime};
 
 const PAUSE: Duration = Duration::from_secs(2);
 const AT_ONCE: usize = 64;
-/// How long a deletion is remembered, for nodes that have not heard of it.
-const DELETION_KEPT: Millis = 3_600_000;
 
 pub async fn run(bank: &Bank) {
     let mut last = Needs::default();
@@ -34,13 +32,9 @@ pub async fn run(bank: &Bank) {
         {
             last = needs;
         }
-        bank.catalog.forget_in_copy(|entry| is_long_deleted(entry, 2 * DELETION_KEPT));
+        bank.catalog.forget_in_copy(|entry| entry.is_deleted_for(2 * DELETION_KEPT));
         tokio::time::sleep(PAUSE).await;
     }
-}
-
-fn is_long_deleted(entry: &Entry, age: Millis) -> bool {
-    entry.deleted_ms.is_some_and(|deleted| deleted + age < clock::now())
 }
 
 /// What each durable needs, as it was after the last message that may be deleted had been stored.
@@ -119,7 +113,7 @@ async fn trim(bank: &Bank, last: &Needs) -> Result<Needs, Failure> {
 /// Ends a durable that has outlived its purpose, and clears away a deleted one. Returns the progress
 /// of one that may need messages.
 async fn look_after(bank: &Bank, entry: &Arc<Entry>) -> Result<Option<Progress>, Failure> {
-    if is_long_deleted(entry, DELETION_KEPT) {
+    if entry.is_deleted_for(DELETION_KEPT) {
         let has_messages = entry.is_queue()
             && bank.messages.next(&entry.definition.pattern, entry.start).await?.is_some();
         if has_messages && entry.maker.is_none() {
@@ -137,7 +131,7 @@ async fn look_after(bank: &Bank, entry: &Arc<Entry>) -> Result<Option<Progress>,
     }
     let (progress, version) = bank.catalog.progress_of(entry).await?;
     let is_abandoned = entry.definition.lifetime == Lifetime::UntilLastMember
-        && version > 0
+        && version.seq > 0
         && progress.members.iter().all(|member| bank.is_lost(member.node));
     if is_abandoned || entry.maker.is_some_and(|maker| bank.is_lost(maker)) {
         _ = bank.delete(entry, false).await;

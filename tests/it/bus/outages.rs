@@ -26,6 +26,8 @@ struct Ledger {
     unconfirmed: BTreeSet<u64>,
     confirmed: BTreeSet<u64>,
     known_repeats: usize,
+    /// Events that no worker should get, such as `loss`.
+    alarms: Vec<String>,
     /// How often each order has come without the mark of a repeat, to a worker and as a dead letter.
     delivered: BTreeMap<u64, usize>,
     dead: BTreeMap<u64, usize>,
@@ -147,7 +149,10 @@ impl Run {
                     None => {}
                     Some("start") => continue,
                     Some("refused") => return None,
-                    Some(_) => panic!("{message:?}"),
+                    Some(_) => {
+                        self.ledger.lock().unwrap().alarms.push(message.text().into());
+                        continue;
+                    }
                 }
                 let number: u64 = message.text().parse().unwrap();
                 let is_dead = message.subject == "$QUEUE.dead";
@@ -256,7 +261,8 @@ fn no_confirmed_order_is_lost_or_stored_twice_whatever_fails() {
             wait_for_report(&nodes[0], name, "backlog", 0);
         }
     });
-    let Ledger { confirmed, delivered, dead, known_repeats, .. } = &*run.ledger.lock().unwrap();
+    let Ledger { confirmed, delivered, dead, known_repeats, alarms, .. } =
+        &*run.ledger.lock().unwrap();
     let poisoned = confirmed.iter().copied().filter(|number| number.is_multiple_of(POISON));
     let poisoned = BTreeSet::from_iter(poisoned);
     let faults = [(confirmed, delivered), (&poisoned, dead)].map(|(due, seen)| {
@@ -265,7 +271,10 @@ fn no_confirmed_order_is_lost_or_stored_twice_whatever_fails() {
         (faults.len(), faults[..faults.len().min(20)].to_vec(), seen.len().abs_diff(due.len()))
     });
     let stored = servers.stream_of_messages()["state"]["messages"].take();
-    assert_eq!((faults, stored), (Default::default(), (confirmed.len() + poisoned.len()).into()));
+    assert_eq!(
+        (faults, alarms.clone(), stored),
+        (Default::default(), Vec::new(), (confirmed.len() + poisoned.len()).into())
+    );
     println!(
         "{rounds} rounds, {} confirmed, {known_repeats} repeats known, {} dead",
         confirmed.len(),

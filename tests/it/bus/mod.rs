@@ -9,7 +9,7 @@ mod intact;
 mod joining;
 mod login;
 mod loss;
-mod moving;
+pub mod moving;
 mod order;
 mod outages;
 mod proxy;

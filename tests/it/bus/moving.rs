@@ -8,7 +8,7 @@ use crate::clients::{node, python, rust};
 use crate::support::{Frame, Process, Signal, own_host, run};
 
 /// A node that names itself to clients, at an address that it keeps through restarts.
-fn advertised_node(name: &str, server: &NatsServer, more: &str) -> Broker {
+pub fn advertised_node(name: &str, server: &NatsServer, more: &str) -> Broker {
     let address = format!("{}:14222", own_host());
     let settings = node_settings(name, &[server.url()], more);
     Broker::start(&format!("advertise = '{address}'\nlisten.nats = '{address}'\n{settings}"))

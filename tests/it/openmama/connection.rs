@@ -6,7 +6,10 @@ use std::net::TcpListener;
 use super::host::{Host, INBOX};
 use super::*;
 use crate::access::tls::issue;
-use crate::support::{Broker, NatsServer, Signal, passwd};
+use crate::bus::moving::advertised_node;
+use crate::support::{Broker, NatsServer, Signal, passwd, run, wait_until};
+
+const CACHED_ON_A_BUS: &str = "[cache.md]\nsubjects = ['TEST.>']";
 
 fn with_image(seq: u64) -> Broker {
     let broker = Broker::start(CACHED);
@@ -175,4 +178,52 @@ fn a_login_goes_over_tls_to_a_broker_that_the_authority_vouches_for() {
     assert!(start(&Broker::start(&user), "secret", ca).0.has_printed("offers no TLS"));
     let (host, status) = start(&broker, "secret", "absent.pem");
     assert!(status != 0 && host.has_printed("absent.pem"));
+}
+
+#[test]
+fn a_draining_node_is_left_for_the_one_that_it_names() {
+    let server = NatsServer::start();
+    let [mut a, b] = ["a", "b"].map(|name| advertised_node(name, &server, CACHED_ON_A_BUS));
+    wait_until("b's address", || a.client().info["connect_urls"].is_array());
+    let mut feed = b.client();
+    publish(&mut feed, "IBM", "INITIAL", 1);
+    let mut host = following(&a.url());
+    a.signal(Signal::USR2);
+    assert_eq!(host.message(0).header()[..2], [MISC, POSSIBLY_STALE]);
+    assert_eq!(host.message(0).header(), [RECAP, OK, 1]);
+    a.finish();
+    publish(&mut feed, "IBM", "QUOTE", 2);
+    assert_eq!(host.message(0).header(), [QUOTE, OK, 2]);
+}
+
+#[test]
+fn another_node_does_not_call_a_groups_first_member_its_image() {
+    let server = NatsServer::start();
+    let [a, b] = ["a", "b"].map(|name| advertised_node(name, &server, CACHED_ON_A_BUS));
+    wait_until("b's address", || a.client().info["connect_urls"].is_array());
+    let mut publisher = Host::start(&a.url(), &[]);
+    publisher.run("subscribe 0 0 basic _MD.TEST -");
+    publisher.flush();
+    let mut host = Host::start(&a.url(), &[]);
+    host.run("subscribe 0 0 group TEST CHAIN");
+    host.ask(0, 0, "CHAIN", 1, 0);
+    publisher.message(0);
+    for (member, mark) in [("A", "ok"), ("B", "suspect")] {
+        let image = json!({"MdMsgType": "INITIAL", "wIssueSymbol": member});
+        publisher.run(&format!("send - TEST CHAIN - {image}"));
+        wait_until(mark, || {
+            b.client().request("$GET.TEST.CHAIN", "").header("Tickwell-Cache") == Some(mark)
+        });
+    }
+}
+
+#[test]
+fn a_token_logs_in() {
+    let made = run(&["token"]).success();
+    let mut words = made.split(['"', ' ', '\n']);
+    let hash = words.clone().find(|word| word.starts_with("sha256:")).unwrap();
+    let token = words.find(|word| word.len() > 30 && *word != hash).unwrap();
+    let broker = Broker::start(&format!("users.ann.token = '{hash}'"));
+    Host::start(&broker.url(), &[("token", token)]).flush();
+    assert_ne!(Host::try_start(&broker.url(), &[("token", "wrong")]).1, 0);
 }

@@ -180,7 +180,7 @@ impl<T> Journal<T> {
     }
 
     /// [`Self::commit`] for one message.
-    #[cfg(any(test, fuzzing))]
+    #[cfg(test)]
     pub fn append(
         &self,
         append: Append<'_>,

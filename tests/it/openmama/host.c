@@ -48,9 +48,9 @@ typedef struct {
 
 typedef struct {
   void *on_create;
-  void (*on_error)(Subscription *, int, void *, const char *, void *);
+  void (*on_error)(const Subscription *, int, void *, const char *, void *);
   void *on_message, *on_quality, *on_gap, *on_recap_request;
-  void (*on_destroy)(Subscription *, void *);
+  void (*on_destroy)(const Subscription *, void *);
 } SubscriptionCallbacks;
 
 typedef struct {
@@ -188,11 +188,11 @@ int mamaSubscription_processMsg(const Subscription *subscription, const Message 
 
 /* The commands. */
 
-static void on_error(Subscription *subscription, int status, void *, const char *, void *) {
+static void on_error(const Subscription *subscription, int status, void *, const char *, void *) {
   printf("error %td %d\n", subscription - subscriptions, status);
 }
 
-static void on_destroy(Subscription *subscription, void *) {
+static void on_destroy(const Subscription *subscription, void *) {
   printf("destroyed %td\n", subscription - subscriptions);
 }
 

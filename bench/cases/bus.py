@@ -108,7 +108,7 @@ def jetstream_cluster(lab: Lab) -> list[Process]:
     ]
 
 
-def replicated(is_direct: bool) -> Run:
+def replicated(is_direct: bool, *headers: bytes) -> Run:
     """Both publish to the stream that the node has made, through the server that leads it."""
 
     def run(lab: Lab) -> Figures:
@@ -129,7 +129,7 @@ def replicated(is_direct: bool) -> Run:
         began = time.monotonic()
         sent = durable.confirm(
             lab.connect(entry),
-            b"" if is_direct else durable.PERSISTENT,
+            b"\r\n".join(headers if is_direct else (durable.PERSISTENT, *headers)),
             IN_FLIGHT,
             lambda _: time.monotonic() < began + lab.seconds,
             subject,
@@ -195,6 +195,7 @@ def failover(lab: Lab) -> Figures:
 
 PER_MESSAGE = "ns CPU per message"
 SENT = "Quotes merged and sent to the bus"
+ID = b"Nats-Msg-Id: %010d"
 COPY = "Copying 1 million images"
 
 CASES = [
@@ -227,9 +228,23 @@ CASES = [
     Case(
         "replicated",
         SECTION,
-        {"Tickwell": replicated(False), "JetStream": replicated(True), "queue": replicated_queue},
+        {
+            "Tickwell": replicated(False),
+            "JetStream": replicated(True),
+            "with ids": replicated(False, ID),
+            "JetStream, with ids": replicated(True, ID),
+            "queue": replicated_queue,
+        },
         [
             Row("Replicated publishes", "rate", durable.RATE, base="JetStream", at_least=0.8),
+            Row(
+                "The same, each with a `Nats-Msg-Id`",
+                "rate",
+                durable.RATE,
+                ours="with ids",
+                base="JetStream, with ids",
+                at_least=0.8,
+            ),
             Row("Four workers on a replicated queue", "rate", "handled a second", ours="queue"),
         ],
         note="Three nats-servers keep three replicas of messages of 128 B, with 1,000 in flight. "

@@ -24,15 +24,21 @@ def confirm(
 ) -> int:
     """Keeps `window` publishes unanswered while `goes_on(sent)`, and returns how many it sent.
 
+    A `%010d` in `headers` is filled with each message's number.
     Both servers answer with one JSON object, which has `error` in it if it is a refusal.
     """
-    frames = [pub(subject, PAYLOAD % n, client.reply_subject(), headers) for n in range(CYCLE)]
+    is_numbered = b"%010d" in headers
+    # The lengths in a frame are those that it has once the number is filled in.
+    sized = headers.replace(b"%010d", b"#" * 10)
+    frames = [pub(subject, PAYLOAD % n, client.reply_subject(), sized) for n in range(CYCLE)]
+    frames = [frame.replace(b"#" * 10, b"%010d") for frame in frames]
     size, ring = len(frames[0]), b"".join(frames * 2)
     sent = answered = 0
     while (more := goes_on(sent)) or answered < sent:
         if more:
             count, start = window - (sent - answered), sent % CYCLE
-            client.send(ring[start * size : (start + count) * size])
+            batch = ring[start * size : (start + count) * size]
+            client.send(batch % tuple(range(sent, sent + count)) if is_numbered else batch)
             sent += count
         client.fill()
         lines = client.take(client.buffer.rfind(b"\n") + 1)

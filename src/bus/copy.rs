@@ -10,7 +10,7 @@ use crate::clock::{MILLISECOND, Nanos};
 
 /// Far above a page that ends with the largest image.
 const MAX_PAGE_BYTES: usize = 256 << 20;
-/// A copy that has got no further for this long is given up. A dead origin turns silent sooner.
+/// A copy that is stuck for this much longer than `bus.timeout` is given up. A dead origin turns silent sooner.
 const PATIENCE: Nanos = 1000 * MILLISECOND;
 
 /// A page that has come whole.

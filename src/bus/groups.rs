@@ -7,11 +7,10 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::admission::JETSTREAM_REPLY;
-use super::intake::usable_reply;
+use super::intake::{usable_headers, usable_reply};
 use super::nats::{Side, SideSubscription};
 use super::shared::Shared;
 use super::stamp::{self, Stamp, Unwrapped};
-use crate::broker::headers::Instructions;
 use crate::broker::{Counter, Message, Vpn};
 use crate::{clock, subject};
 
@@ -86,7 +85,7 @@ fn deliver(message: Message<'_>, group: &str, shared: &Shared, vpn: &Vpn) {
         && shared.carried.holds(message.subject)
         && !message.reply.starts_with(JETSTREAM_REPLY)
         && message.payload.len() as u64 <= vpn.resources.limits.max_payload;
-    let read = published.and_then(|block| Some((block, Instructions::read(block, false).ok()?)));
+    let read = usable_headers(published);
     let Some((headers, instructions)) = read.filter(|_| is_for_groups) else { return };
     let message = Message { reply: usable_reply(message.reply, instructions), headers, ..message };
     shared.owe_reply(&message);

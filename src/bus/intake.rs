@@ -56,8 +56,7 @@ impl<'a> Intake<'a> {
         if !self.cluster.shared.carried.holds(subject) {
             return Ok(());
         }
-        let read =
-            published.and_then(|block| Some((block, Instructions::read(block, false).ok()?)));
+        let read = usable_headers(published);
         let refusal = match read {
             // A node's answer reaches here when the bus carries its reply subject.
             None if headers::get(message.headers, NODE).is_some() => return Ok(()),
@@ -112,8 +111,7 @@ impl<'a> Intake<'a> {
             && !is_internal(message.subject)
             && vpn.caches().holding(message.subject).is_none()
             && message.payload.len() as u64 <= vpn.resources.limits.max_payload;
-        let read =
-            published.and_then(|block| Some((block, Instructions::read(block, false).ok()?)));
+        let read = usable_headers(published);
         if let Some((headers, instructions)) = read.filter(|_| is_answer && is_ours) {
             let message =
                 Message { reply: usable_reply(message.reply, instructions), headers, ..message };
@@ -195,6 +193,12 @@ impl<'a> Intake<'a> {
         };
         Arrival { publisher: DIRECT, line: DIRECT, published }
     }
+}
+
+/// The headers that a message was published with, and what they ask, if a client may send them.
+#[inline]
+pub fn usable_headers(published: Option<&[u8]>) -> Option<(&[u8], Instructions)> {
+    published.and_then(|block| Some((block, Instructions::read(block, false).ok()?)))
 }
 
 /// Every node would confirm a persistent message on its reply subject, so none does.

@@ -17,7 +17,7 @@ use super::ledger::BEAT_INTERVAL;
 use super::mail::Request;
 use super::moving::{Had, Move, Stage};
 use super::nats::protocol::{self, Malformed, Operation, Parsed};
-use super::nats::{Connection, Info};
+use super::nats::{Connection, Info, grace};
 use super::questions::TOKEN_START;
 use super::sender::Sender;
 use super::shared::{Shared, refuse};
@@ -195,13 +195,10 @@ impl Link {
     pub fn begin_move(&mut self, max_payload: usize, now: Nanos) {
         let Some(connection) = &mut self.connection else { return };
         self.subscriptions.keep(|role| !matches!(role, Role::Requests(_)), connection, now);
-        self.moving =
-            Some(Move { stage: Stage::Hushing { max_payload }, until: now + self.grace() / 2 });
-    }
-
-    /// The time in which a message or a subscription is taken to reach every server.
-    fn grace(&self) -> Nanos {
-        self.cluster.shared.timeout / 20
+        self.moving = Some(Move {
+            stage: Stage::Hushing { max_payload },
+            until: now + grace(self.cluster.shared.timeout) / 2,
+        });
     }
 
     /// Takes a move to its next stage, if it is time. The caller has the new server's socket.
@@ -213,7 +210,7 @@ impl Link {
             connection.ping_once_since(until, now);
             return None;
         }
-        let until = now + self.grace();
+        let until = now + grace(self.cluster.shared.timeout);
         match self.moving.take()?.stage {
             Stage::Hushing { max_payload } => {
                 let mut next = Connection::new(max_payload, now);

@@ -9,3 +9,10 @@ pub mod nats;
 mod output;
 pub mod socket;
 pub mod tls;
+
+/// Text that nobody can guess, and that may stand in a subject or a URL.
+fn random_token() -> String {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("the system has random numbers");
+    format!("{:032x}", u128::from_ne_bytes(bytes))
+}

@@ -15,6 +15,11 @@ const ENOUGH_OUTPUT: usize = 256 << 10;
 /// The number of a subscription.
 pub type Sid = usize;
 
+/// The time in which a message or a subscription is taken to reach every server, given `bus.timeout`.
+pub fn grace(timeout: Nanos) -> Nanos {
+    timeout / 20
+}
+
 pub struct Connection {
     /// The server's limit on a message's headers and payload together.
     pub max_payload: usize,

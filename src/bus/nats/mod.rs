@@ -8,6 +8,6 @@ mod dial;
 pub mod protocol;
 mod side;
 
-pub use connection::{Connection, Sid};
+pub use connection::{Connection, Sid, grace};
 pub use dial::{Dialer, Info, Stream, write};
 pub use side::{Side, SideSubscription};

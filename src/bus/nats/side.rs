@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{MissedTickBehavior, timeout};
 
-use super::connection::{Connection, Sid};
+use super::connection::{Connection, Sid, grace};
 use super::dial::{Dialer, Info, Stream, write};
 use super::protocol::{self, Operation, Parsed};
 use crate::broker::Message;
@@ -265,9 +265,8 @@ impl Side {
         }
     }
 
-    /// The time in which a message or a subscription is taken to reach every server.
     fn grace(&self) -> Duration {
-        Duration::from_nanos(self.timeout / 20)
+        Duration::from_nanos(grace(self.timeout))
     }
 
     /// Takes what a server in its lame duck mode still brings, until the others know of the new connection.

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::destination::TEMPORARY_TOPIC_PREFIX;
 use super::protocol::{Condition, Fault};
-use super::reply_url::random_token;
+use crate::listen::random_token;
 
 pub struct Claims {
     /// By the name of the container.

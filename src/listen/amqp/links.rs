@@ -145,7 +145,7 @@ impl Links {
         if let Some(Link { role: Role::Mama(mut link), .. }) = self.receivers.remove(&serial) {
             link.close(&mut self.transport, client);
         }
-        client.unsubscribe(&tag(id, 0));
+        client.unsubscribe(&tag(id));
         let rolled_back = self.transactions.abandon(serial);
         self.settle_all(rolled_back, Outcome::Failed, client);
     }

@@ -8,11 +8,11 @@ use super::destination::{Capabilities, Kind, unsupported};
 use super::links::Links;
 use super::outlet::tag;
 use super::protocol::{Attach, Condition, Fault, LinkId, TRANSACTION_CAPABILITIES};
-use super::reply_url::random_token;
 use super::source::{Source, subscription_name};
 use super::translator::Target;
 use super::{faults, mama};
 use crate::broker::{Client, Refusal, TemporaryQueue};
+use crate::listen::random_token;
 use crate::subject;
 
 /// A `$SUB` string is a pattern with options before it.
@@ -193,7 +193,7 @@ impl Nodes {
             .check_consumer(source.pattern.as_bytes(), client.id())
             .map_err(count)?;
         let durable = source.durable.clone();
-        let consumer = Consumer::open(tag(id, 0), source, client)?;
+        let consumer = Consumer::open(tag(id), source, client)?;
         if consumer.is_starting() {
             links.engine.accept_later(id, attach, &address);
         } else {
@@ -230,7 +230,7 @@ impl Nodes {
             && links.engine.credit(id) > 0
             && let Some(source) = self.unopened.remove(&id.serial)
         {
-            match Consumer::open(tag(id, 0), source, client) {
+            match Consumer::open(tag(id), source, client) {
                 Ok(consumer) => links.add_consumer(id, consumer),
                 Err(fault) => links.engine.lose(id, fault),
             }

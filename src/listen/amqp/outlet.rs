@@ -10,9 +10,9 @@ pub const ENOUGH: usize = 64 * 1024;
 /// With this much waiting for credit, a link's further requests are turned away.
 const MAX_BACKLOG_BYTES: usize = 16 << 20;
 
-/// The name of one of a link's sessions. Its start leads back to the link.
-pub fn tag(link: LinkId, number: u8) -> Tag {
-    [&link.serial.to_le_bytes()[..], &[number]].concat().into()
+/// The name of a link's session, which leads back to the link.
+pub fn tag(link: LinkId) -> Tag {
+    link.serial.to_le_bytes()[..].into()
 }
 
 /// Messages that the listener itself has made, and that the client has no credit for yet.

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::stream::Ends;
 use crate::broker::Account;
+use crate::listen::random_token;
 
 const PASS_USER: &str = "tickwell-reply";
 
@@ -68,10 +69,4 @@ impl Drop for ReplyUrl {
     fn drop(&mut self) {
         self.pass.get().map(|pass| self.passes.0.lock().remove(pass));
     }
-}
-
-pub fn random_token() -> String {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).expect("the system has random numbers");
-    format!("{:032x}", u128::from_ne_bytes(bytes))
 }

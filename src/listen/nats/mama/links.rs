@@ -14,6 +14,7 @@ use crate::clock::Millis;
 use crate::listen::mama::{
     Carrier, Command, Envelope, Exchange, Kind, LinkHandle, Mailbox, READINESS, Receiver, Source,
 };
+use crate::listen::random_token;
 use crate::market::binary::qpidmsg;
 use crate::market::binary::topic::to_subject;
 
@@ -53,14 +54,11 @@ struct Link {
 
 impl Links {
     pub fn new(exchange: Arc<Exchange>, connection: Arc<Connection>, options: Options) -> Self {
-        let mut token = [0; 12];
-        getrandom::fill(&mut token).expect("the system has random numbers");
-        let token: String = token.iter().map(|byte| format!("{byte:02x}")).collect();
         Self {
             out: Vec::new(),
             exchange,
             mailbox: Mailbox::new(connection),
-            address: format!("bridge/{token}/"),
+            address: format!("bridge/{}/", random_token()),
             options,
             open: HashMap::default(),
             ready: IndexSet::default(),

@@ -152,3 +152,13 @@ fn a_node_that_the_server_dropped_as_slow_copies_what_it_missed() {
     wait_for_image(&mut b.client(), "md.X", "ok", Some(2));
     assert!(counter(&b, "bus_losses") > 0);
 }
+
+#[test]
+fn a_node_with_a_longer_timeout_waits_longer_for_a_peer() {
+    let server = NatsServer::start();
+    let url = server.url();
+    let [patient, usual, paused] = start_nodes([(&url, "timeout = '5m'"), (&url, ""), (&url, "")]);
+    paused.signal(crate::support::Signal::STOP);
+    wait_until("the usual timeout", || instances(&usual)[2]["state"] == "silent");
+    assert_eq!(instances(&patient)[2]["state"], "serving");
+}

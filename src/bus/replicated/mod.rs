@@ -132,7 +132,9 @@ impl Replicas for Replicated {
 
     fn admit(&self, message: &Message<'_>) -> Result<(), Refusal> {
         Keeping::read(message.headers)?;
-        if let Standing::Failing(failure) = &*self.bank.standing.borrow() {
+        if is_temporary_queue(message.subject) && self.has_gone(&subject::text(message.subject)) {
+            return Err(AppendError::NoQueue.into());
+        } else if let Standing::Failing(failure) = &*self.bank.standing.borrow() {
             return Err(failure.clone().into());
         } else if message.record_len() + HEADROOM > self.bank.shared.admission.load().max_payload {
             return Err(Refusal::Limit("bus_max_payload"));

@@ -41,6 +41,9 @@ struct State {
     /// By the last token of their reply subjects, each with its deadline.
     requests: BTreeMap<u64, (Nanos, OnReply)>,
     last_request: u64,
+    /// While the oldest requests are being answered, the rest are only waiting their turn. None is
+    /// given up before this time.
+    patient_until: Nanos,
 }
 
 /// What the server of the moment says of itself.
@@ -57,7 +60,7 @@ pub struct Side {
     server: watch::Sender<Option<Server>>,
     /// The subject of answers, but for its last token.
     inbox: String,
-    /// `bus.timeout`, which is also the longest wait for an answer.
+    /// `bus.timeout`, which is also how long the oldest request waits for its answer.
     pub timeout: Nanos,
     on_error: Box<dyn Fn(String) + Send + Sync>,
 }
@@ -212,11 +215,9 @@ impl Side {
 
     fn give_up_on_requests(&self, now: Nanos) {
         let next = || {
-            let requests = &mut self.state.lock().requests;
-            requests
-                .first_entry()
-                .filter(|oldest| oldest.get().0 <= now)
-                .map(|oldest| oldest.remove().1)
+            let State { requests, patient_until, .. } = &mut *self.state.lock();
+            let oldest = requests.first_entry()?;
+            (oldest.get().0.max(*patient_until) <= now).then(|| oldest.remove().1)
         };
         std::iter::from_fn(next).for_each(|on_reply| on_reply(None));
     }
@@ -312,7 +313,7 @@ impl Side {
         let mut rest = &input[..];
         while let Parsed::Whole(operation, len) = protocol::parse(rest)? {
             match operation {
-                Operation::Message { sid: INBOX, message } => self.take_reply(message),
+                Operation::Message { sid: INBOX, message } => self.take_reply(message, now),
                 Operation::Message { sid, message } => {
                     let handler =
                         self.state.lock().subscriptions.get(&sid).map(|it| it.handler.clone());
@@ -334,10 +335,16 @@ impl Side {
         Ok(is_lame)
     }
 
-    fn take_reply(&self, message: Message<'_>) {
+    fn take_reply(&self, message: Message<'_>, now: Nanos) {
         let last = subject::tokens(message.subject).last();
         let number = last.and_then(|token| str::from_utf8(token).ok()?.parse().ok());
-        let request = number.and_then(|number| self.state.lock().requests.remove(&number));
+        let Some(number) = number else { return };
+        let mut state = self.state.lock();
+        if state.requests.keys().next() == Some(&number) {
+            state.patient_until = now + self.timeout;
+        }
+        let request = state.requests.remove(&number);
+        drop(state);
         if let Some((_, on_reply)) = request {
             on_reply(Some(message));
         }

@@ -9,11 +9,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, oneshot, watch};
 
 use super::catalog::{Catalog, Entry};
 use super::jetstream::{Extent, Failure, Stream};
+use super::kept::{Kept, Reading};
 use super::seat::Bell;
+use super::sifting::{Sifter, Verdict};
 use super::values;
 use crate::broker::order::OriginId;
 use crate::broker::{Refusal, Vpn, is_temporary_queue};
@@ -22,8 +24,8 @@ use crate::bus::nats::Side;
 use crate::bus::patterns::covers;
 use crate::bus::shared::Shared;
 use crate::clock::{self, Nanos};
-use crate::settings;
-use crate::store::journal::{Definition, Lifetime, MAX_DURABLES, Stats};
+use crate::store::journal::{Definition, IdLimits, Lifetime, MAX_DURABLES, MessageId, Stats};
+use crate::{settings, subject};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub const RETRY: Duration = Duration::from_millis(100);
@@ -65,6 +67,7 @@ pub struct Bank {
     pub shared: Arc<Shared>,
     pub side: Arc<Side>,
     pub messages: Stream,
+    pub sifter: Arc<Sifter>,
     pub catalog: Catalog,
     pub duplicate_window: Duration,
     pub standing: watch::Sender<Standing>,
@@ -92,21 +95,22 @@ impl Bank {
             let name = format!("TICKWELL_{name}_{:X}", shared.space);
             Stream::new(&side, name, shared.internal(format_args!("{token}.")), replicas, more)
         };
-        // JetStream takes no shorter one.
-        let window = durables.duplicate_window.max(Duration::from_millis(100)).as_nanos() as u64;
+        // The ids that this node gives to dead letters must outlast a turn.
+        let window_ms = clock::millis(durables.duplicate_window).max(100);
         Self {
             vpn: Arc::downgrade(vpn),
             shared: shared.clone(),
             messages: stream(
                 "MESSAGES",
                 "kept",
-                json!({"duplicate_window": window, "max_msgs_per_subject": -1, "max_bytes": MAX_BYTES}),
+                json!({"max_msgs_per_subject": -1, "max_bytes": MAX_BYTES}),
             ),
             catalog: Catalog::new(stream(
                 "DURABLES",
                 "catalog",
                 json!({"max_msgs_per_subject": values::KEPT_WRITES}),
             )),
+            sifter: Sifter::new(IdLimits { window_ms, max_ids: durables.max_ids as usize }),
             side,
             duplicate_window: durables.duplicate_window,
             standing: watch::Sender::new(Standing::Starting),
@@ -181,7 +185,13 @@ impl Bank {
                 bank.hear(&news);
             }
         });
-        tokio::join!(self.keep_checking(), self.keep_telling(), self.keep_watching());
+        let sifting = self.sifter.run(
+            &self.messages,
+            &self.side,
+            self.shared.internal("stored"),
+            self.origin(),
+        );
+        tokio::join!(self.keep_checking(), self.keep_telling(), self.keep_watching(), sifting);
     }
 
     async fn keep_checking(&self) {
@@ -227,6 +237,7 @@ impl Bank {
                 failure
             }
         })?;
+        self.sifter.load(&self.messages, messages).await?;
         self.catalog.refresh(known != Some(catalog.id)).await?;
         *catalog_id = Some(catalog.id);
         self.ring_for_deleted();
@@ -264,8 +275,48 @@ impl Bank {
         self.has_news.notify_one();
     }
 
+    /// Stores a message unless its id is known, tells all nodes, and passes the result to `then`.
+    pub fn store_then(
+        self: &Arc<Self>,
+        subject: &[u8],
+        id: Option<MessageId>,
+        payload: &[u8],
+        then: impl FnOnce(&Self, Result<Verdict, Failure>) + Send + 'static,
+    ) {
+        let (bank, name) = (self.clone(), subject::text(subject).into_owned());
+        self.sifter.write_then(&self.messages, (subject, id), payload, move |verdict| {
+            if let Ok(Verdict::Stored { seq }) = verdict {
+                bank.tell_of_message(seq, &name);
+            }
+            then(&bank, verdict);
+        });
+    }
+
+    pub async fn store(
+        self: &Arc<Self>,
+        subject: &[u8],
+        id: &str,
+        payload: &[u8],
+    ) -> Result<Verdict, Failure> {
+        let (done, verdict) = oneshot::channel();
+        let id = MessageId::new(subject, id.as_bytes());
+        self.store_then(subject, Some(id), payload, |_, verdict| _ = done.send(verdict));
+        verdict.await.unwrap_or(Err(Failure::Silence))
+    }
+
+    /// The next messages of a reading. A repeat among them is for no durable.
+    pub async fn read_more(
+        &self,
+        reading: &mut Reading,
+        last_seq: u64,
+    ) -> Result<Vec<Kept>, Failure> {
+        let mut read = reading.more(&self.messages, last_seq).await?;
+        self.sifter.sift(&mut read).await?;
+        Ok(read)
+    }
+
     /// This node hears its own news like any other's.
-    pub fn tell_of_message(&self, seq: u64, subject: &str) {
+    fn tell_of_message(&self, seq: u64, subject: &str) {
         self.tell(|news| {
             news.last_seq = news.last_seq.max(seq);
             if news.subjects.len() <= MAX_NEWS_SUBJECTS && !news.subjects.contains(subject) {

@@ -36,7 +36,7 @@ pub async fn browse(bank: &Bank, entry: Arc<Entry>, seat: &Seat) -> Result<(), F
                 .next()
                 .map_or(progress.cursor, |(&seq, _)| seq);
             reading.next_seq = reading.next_seq.max(oldest);
-            let mut read = reading.more(&bank.messages, bank.extent()?.last_seq).await?;
+            let mut read = bank.read_more(&mut reading, bank.extent()?.last_seq).await?;
             let is_dry = read.is_empty();
             read.retain(|kept| {
                 progress.needs(kept.seq)

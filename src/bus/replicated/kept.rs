@@ -14,6 +14,8 @@ use crate::broker::{Message, Records};
 use crate::clock::Millis;
 
 const VERSION: u8 = 1;
+/// No durable has this id.
+const NOBODY: u64 = 0;
 pub const HEAD_LEN: usize = 17;
 /// A read asks for this many messages at a time, each in its own stretch of the stream.
 const STRETCHES: u64 = 32;
@@ -26,6 +28,7 @@ pub struct Kept {
     pub time_ms: Millis,
     expires_ms: Option<Millis>,
     only_for: Option<u64>,
+    pub has_id: bool,
     pub record: Bytes,
 }
 
@@ -39,26 +42,38 @@ pub fn head(expires_ms: Option<Millis>, only_for: Option<u64>, record_len: usize
 
 impl Kept {
     /// What no node wrote is for no durable. What a later version wrote is an error, lest it be lost.
-    pub fn read(Found { seq, time_ms, mut payload }: Found) -> Result<Self, Failure> {
+    pub fn read(
+        Found { seq, time_ms, has_headers: has_id, mut payload }: Found,
+    ) -> Result<Self, Failure> {
         let is_whole =
             payload.get(HEAD_LEN..).is_some_and(|record| Records(record).next().is_some());
         match payload.try_get_u8() {
             Ok(VERSION) if is_whole => {
                 let [expires_ms, only_for] =
                     [(); 2].map(|()| Some(payload.get_u64_le()).filter(|&n| n != 0));
-                Ok(Self { seq, time_ms, expires_ms, only_for, record: payload })
+                Ok(Self { seq, time_ms, expires_ms, only_for, has_id, record: payload })
             }
             Ok(version @ 2..b'\t') => {
                 Err(unreadable("a message", format!("it has format version {version}")))
             }
-            _ => {
-                Ok(Self { seq, time_ms, expires_ms: None, only_for: Some(0), record: Bytes::new() })
-            }
+            _ => Ok(Self {
+                seq,
+                time_ms,
+                expires_ms: None,
+                only_for: Some(NOBODY),
+                has_id,
+                record: Bytes::new(),
+            }),
         }
     }
 
     pub fn message(&self) -> Message<'_> {
         Records(&self.record).next().map(|record| record.message).unwrap_or_default()
+    }
+
+    /// Makes it a message for no durable.
+    pub fn disown(&mut self) {
+        self.only_for = Some(NOBODY);
     }
 
     pub fn is_for(&self, durable: u64) -> bool {
@@ -158,8 +173,9 @@ mod tests {
 
     #[test]
     fn format_1_is_read_and_a_later_one_is_not_passed_over() {
-        let read =
-            |payload: Vec<u8>| Kept::read(Found { seq: 1, time_ms: 0, payload: payload.into() });
+        let read = |payload: Vec<u8>| {
+            Kept::read(Found { seq: 1, time_ms: 0, has_headers: false, payload: payload.into() })
+        };
         let mut saved = b"\x01\x09\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0".to_vec();
         Record::live(Message::new(b"orders", b"buy")).put(&mut saved);
         let kept = read(saved.clone()).unwrap();

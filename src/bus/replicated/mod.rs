@@ -9,7 +9,7 @@
 //! |---|---|
 //! | `jetstream`, `values`, `kept`, `catalog`, `progress` | The streams, and what is in them |
 //! | `bank` | Checking the streams, news between nodes, making and deleting durables |
-//! | `storing` | Publishing |
+//! | `storing`, `sifting`, `repeats` | Publishing, each id once |
 //! | `seat`, `turn`, `serving`, `browsing` | Delivering |
 //! | `trimming`, `transfer` | Freeing space; moving messages between stores |
 
@@ -19,8 +19,10 @@ mod catalog;
 mod jetstream;
 mod kept;
 mod progress;
+mod repeats;
 mod seat;
 mod serving;
+mod sifting;
 mod storing;
 mod transfer;
 mod trimming;
@@ -334,9 +336,11 @@ async fn describe(bank: &Bank, entry: &Entry) -> Result<DurableInfo, Failure> {
 /// Every reader of what the streams hold.
 #[cfg(fuzzing)]
 pub fn fuzz(bytes: &[u8]) {
-    let found = jetstream::Found { seq: 1, time_ms: 0, payload: bytes.to_vec().into() };
+    let found =
+        jetstream::Found { seq: 1, time_ms: 0, has_headers: false, payload: bytes.to_vec().into() };
     _ = kept::Kept::read(found).map(|kept| kept.message().record_len());
     _ = Entry::read(bytes);
+    _ = str::from_utf8(bytes).map(repeats::Tag::read);
     if let Ok(progress) = progress::Progress::read(bytes) {
         assert_eq!(progress::Progress::read(&progress.write()), Ok(progress));
     }

@@ -10,10 +10,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::bank::{Bank, RETRY};
 use super::catalog::Entry;
-use super::jetstream::{Failure, ID_HEADER};
+use super::jetstream::Failure;
 use super::kept::{self, Kept, Reading};
 use super::progress::{Burials, Progress};
 use super::seat::{Bell, Seat};
+use super::sifting::Verdict;
 use super::turn::{Part, Shelf, Turn};
 use super::values::{self, Version};
 use crate::broker::{Charge, DEAD_QUEUE, Refusal, Selector, dead_letter};
@@ -303,7 +304,7 @@ impl Serving {
         }
         if !self.is_dry && shelf.messages.range(progress.cursor..).next().is_none() {
             self.reading.next_seq = progress.cursor;
-            let read = self.reading.more(&bank.messages, bank.extent()?.last_seq).await?;
+            let read = bank.read_more(&mut self.reading, bank.extent()?.last_seq).await?;
             self.is_dry = read.is_empty();
             let passing = read.iter().filter(|kept| kept.is_only_for(entry.id)).count() as u64;
             let left =
@@ -322,7 +323,7 @@ impl Serving {
             return Ok(());
         }
         self.bank.make_queue(DEAD_QUEUE).await.or(Err(Failure::Silence))?;
-        let (stream, definition) = (&self.bank.messages, &self.entry.definition);
+        let definition = &self.entry.definition;
         let bury = async |&(seq, reason)| {
             let kept = fetch(&self.bank, &self.entry, seq).await?;
             // Its durable delivers it again, and finds out then whether it is lost.
@@ -331,10 +332,8 @@ impl Serving {
                 let record = dead_letter::label(kept.message(), &definition.name, reason);
                 let payload = [kept::head(None, None, 0), record].concat();
                 let id = format!("dead.{:x}.{seq}", self.entry.id);
-                let written =
-                    stream.write(DEAD_QUEUE.as_bytes(), &[(ID_HEADER, &id)], &payload).await?;
-                self.bank.stats.lock().dead_letters += u64::from(!written.duplicate);
-                self.bank.tell_of_message(written.seq, DEAD_QUEUE);
+                let verdict = self.bank.store(DEAD_QUEUE.as_bytes(), &id, &payload).await?;
+                self.bank.stats.lock().dead_letters += u64::from(verdict != Verdict::Repeat);
             }
             Ok::<_, Failure>(())
         };

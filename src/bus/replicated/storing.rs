@@ -9,10 +9,10 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::bank::Bank;
-use super::catalog::hex;
-use super::jetstream::{Failure, ID_HEADER, Written};
+use super::jetstream::Failure;
 use super::kept::HEAD_LEN;
 use super::seat::Seat;
+use super::sifting::Verdict;
 use crate::broker::durable::Answer;
 use crate::broker::{Message, Records, Refusal, is_queue, is_temporary_queue};
 use crate::store::journal::{Accepted, AppendError, MessageId};
@@ -71,7 +71,6 @@ impl Storing {
     }
 
     pub async fn run(self: &Arc<Self>, bank: &Arc<Bank>) {
-        let mut numbers = 0u64..;
         loop {
             self.filled.notified().await;
             let mut readiness = bank.started().await.map(drop).map_err(AppendError::from);
@@ -82,6 +81,9 @@ impl Storing {
                 let message =
                     Records(&payload[HEAD_LEN..]).next().expect("it was written whole").message;
                 let durables = match &readiness {
+                    Ok(()) if id.is_some_and(|id| !bank.sifter.has_room_for(id)) => {
+                        Err(AppendError::Busy)
+                    }
                     Ok(()) => count_durables(bank, &message).await,
                     Err(error) => Err(error.clone()),
                 };
@@ -97,22 +99,11 @@ impl Storing {
                         continue;
                     }
                 };
-                // A replica of nats-server 2.9 that restarts may otherwise store the message again.
-                let id = id.map_or_else(
-                    || format!("{:x}.{:x}", bank.origin(), numbers.next().unwrap_or(0)),
-                    hex,
-                );
-                let (storing, for_answer, subject) =
-                    (self.clone(), bank.clone(), subject::text(message.subject).into_owned());
-                bank.messages.write_then(
-                    message.subject,
-                    &[(ID_HEADER, &id)],
-                    &payload,
-                    move |written| {
-                        let result = storing.note(&for_answer, written, &subject, durables);
-                        storing.finish(&for_answer, bytes, sender, result);
-                    },
-                );
+                let storing = self.clone();
+                bank.store_then(message.subject, id, &payload, move |bank, verdict| {
+                    let result = storing.note(bank, verdict, durables);
+                    storing.finish(bank, bytes, sender, result);
+                });
             }
         }
     }
@@ -120,15 +111,11 @@ impl Storing {
     fn note(
         &self,
         bank: &Bank,
-        written: Result<Written, Failure>,
-        subject: &str,
+        verdict: Result<Verdict, Failure>,
         durables: usize,
     ) -> Result<Accepted, AppendError> {
-        match written {
-            Ok(Written { seq, duplicate }) => {
-                bank.tell_of_message(seq, subject);
-                Ok(Accepted { durables, is_duplicate: duplicate })
-            }
+        match verdict {
+            Ok(verdict) => Ok(Accepted { durables, is_duplicate: verdict == Verdict::Repeat }),
             Err(failure) => {
                 if failure.is_lack_of_room() {
                     *self.last_full.lock() = Some((Instant::now(), failure.clone()));

@@ -7,7 +7,6 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::bank::{Bank, RETRY};
-use super::jetstream::ID_HEADER;
 use super::kept;
 use super::seat::{Seat, SeatFeed};
 use super::serving;
@@ -21,8 +20,9 @@ use crate::store::journal::{
     Append, AppendError, DurableInfo, Ended, Filter, Membership, Next, Outcome, Role, Subscriber,
     WhenFull,
 };
-use crate::subject;
 
+/// More than the header that carries a message's id.
+const TAG_LEN: usize = 80;
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
@@ -44,7 +44,7 @@ fn taking_all(filter: Option<Filter>) -> Membership {
 
 /// Stores a record for whoever keeps its subject, or for one durable only.
 async fn store(
-    bank: &Bank,
+    bank: &Arc<Bank>,
     record: &[u8],
     expires_ms: Option<u64>,
     only_for: Option<u64>,
@@ -54,21 +54,16 @@ async fn store(
         return Ok(());
     };
     let payload = [&kept::head(expires_ms, only_for, 0), record].concat();
-    if bank
-        .side
-        .server()
-        .is_some_and(|server| payload.len() + 2 * id.len() + 32 > server.max_payload)
-    {
+    if bank.side.server().is_some_and(|server| payload.len() + TAG_LEN > server.max_payload) {
         return Err(Refusal::Limit("bus_max_payload"));
     }
-    let written = bank.messages.write(subject, &[(ID_HEADER, id)], &payload).await?;
-    bank.tell_of_message(written.seq, &subject::text(subject));
+    bank.store(subject, id, &payload).await?;
     Ok(())
 }
 
 /// Empties into the bus the journal's queues whose names are replicated: those from before that was
 /// so, and `dead`, which the node's own durables go on filling.
-pub async fn forward_queues(bank: &Bank, is_replicated: impl Fn(&[u8]) -> bool) {
+pub async fn forward_queues(bank: &Arc<Bank>, is_replicated: impl Fn(&[u8]) -> bool) {
     let Some(vpn) = bank.vpn.upgrade() else { return };
     let journal = &vpn.durables.journal;
     let names = journal.durables().into_iter().map(|durable| durable.definition.name);
@@ -94,7 +89,7 @@ pub async fn forward_queues(bank: &Bank, is_replicated: impl Fn(&[u8]) -> bool) 
     }
 }
 
-async fn forward(bank: &Bank, vpn: &Vpn, queue: &DurableInfo) -> Result<(), Refusal> {
+async fn forward(bank: &Arc<Bank>, vpn: &Vpn, queue: &DurableInfo) -> Result<(), Refusal> {
     let name = &queue.definition.name;
     bank.make_queue(name).await?;
     let waker = Arc::new(Waker::default());
@@ -184,7 +179,7 @@ pub async fn retry(bank: &Arc<Bank>, from: Option<&str>) -> Result<Retried, Refu
 }
 
 /// Returns false if it has nowhere to go.
-async fn move_back(bank: &Bank, letter: &[u8], seq: u64) -> Result<bool, Refusal> {
+async fn move_back(bank: &Arc<Bank>, letter: &[u8], seq: u64) -> Result<bool, Refusal> {
     let (Some((name, record)), Some(vpn)) = (dead_letter::unlabel(letter), bank.vpn.upgrade())
     else {
         return Ok(false);

@@ -61,13 +61,13 @@ impl Needs {
 
     /// Deletes the unneeded messages of a pattern and a range, and returns how far it came.
     async fn sweep(&self, bank: &Bank, pattern: &str, range: Range<u64>) -> Result<u64, Failure> {
-        // A server that restarts knows the ids of just those messages that it still has.
+        // A node that starts learns the recent ids from the messages themselves.
         let young_from = clock::now().saturating_sub(millis(bank.duplicate_window));
         let may_go = |kept: &Kept| range.contains(&kept.seq) && kept.time_ms < young_from;
         let mut reading = Reading::new(pattern, range.start);
         let mut reached = range.start;
         while reached < range.end {
-            let read = reading.more(&bank.messages, range.end - 1).await?;
+            let read = bank.read_more(&mut reading, range.end - 1).await?;
             let old = &read[..read.iter().take_while(|kept| may_go(kept)).count()];
             let unneeded: Vec<_> = old.iter().filter(|kept| !self.include(kept)).collect();
             for some in unneeded.chunks(AT_ONCE) {

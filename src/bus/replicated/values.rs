@@ -5,8 +5,7 @@
 //! ```
 //!
 //! Of the writes that build on the same one, the first in the stream counts. So whoever reads can tell
-//! the winner, and JetStream has to refuse nothing as it stores. That matters on nats-server 2.9,
-//! where a replica that restarts after such refusals can come to differ from the others.
+//! the winner, and JetStream has to refuse nothing as it stores. `sifting` says why that matters.
 
 use bytes::{Buf, Bytes};
 
@@ -81,7 +80,7 @@ pub async fn replace(
     let payload = [&known.seq.to_le_bytes(), value].concat();
     let seq = match stream.write(key.as_bytes(), header.as_slice(), &payload).await {
         Err(failure) if failure.is_overtaken() => return Ok(None),
-        written => written?.seq,
+        written => written?,
     };
     let has_won = seq == known.last_seq + 1 || {
         let ends = tokio::try_join!(stream.next(key, known.last_seq + 1), stream.last(key))?;

@@ -49,7 +49,7 @@ use parking_lot::{Condvar, Mutex};
 use self::durable::Durable;
 pub use self::durable::Return;
 use self::folder::{Folder, RealFolder};
-pub use self::ids::{IdLimits, MessageId};
+pub use self::ids::{IdLimits, Ids, MessageId};
 pub use self::intake::Append;
 use self::intake::Unit;
 pub use self::lane::Filter;

@@ -270,10 +270,13 @@ fn no_confirmed_order_is_lost_or_stored_twice_whatever_fails() {
         let faults: Vec<_> = times.filter(|(_, fresh)| !matches!(fresh, Some(0 | 1))).collect();
         (faults.len(), faults[..faults.len().min(20)].to_vec(), seen.len().abs_diff(due.len()))
     });
-    let stored = servers.stream_of_messages()["state"]["messages"].take();
+    let stored = wait_for("the repeats to be deleted", || {
+        let stored = servers.stream_of_messages()["state"]["messages"].as_u64().unwrap() as usize;
+        (stored <= confirmed.len() + poisoned.len()).then_some(stored)
+    });
     assert_eq!(
         (faults, alarms.clone(), stored),
-        (Default::default(), Vec::new(), (confirmed.len() + poisoned.len()).into())
+        (Default::default(), Vec::new(), confirmed.len() + poisoned.len())
     );
     println!(
         "{rounds} rounds, {} confirmed, {known_repeats} repeats known, {} dead",

@@ -104,6 +104,40 @@ fn a_subscriber_on_another_node_replaces_the_first_and_an_id_is_known_everywhere
 }
 
 #[test]
+fn ids_that_race_through_two_nodes_count_once_and_are_known_to_a_new_node() {
+    const COUNT: usize = 2000;
+    let servers = Servers::start(1);
+    let [a, b] = nodes_on(&servers, ORDERS);
+    let mut worker = attach(&a, "ack=each.$QUEUE.jobs");
+    let count_fresh = |node: &Broker| {
+        let mut publisher = node.client();
+        publisher.subscribe("answers");
+        for id in numbers(0..COUNT as u32) {
+            let headers = [PERSISTENT[0], ("Nats-Msg-Id", &id)];
+            publisher.publish_with("$QUEUE.jobs", Some("answers"), &headers, &id);
+        }
+        let answers = Vec::from_iter((0..COUNT).map(|_| publisher.message().json()));
+        assert!(answers.iter().all(|answer| answer["ok"] == true), "{answers:?}");
+        answers.iter().filter(|answer| answer["duplicate"] != true).count()
+    };
+    let fresh = std::thread::scope(|scope| {
+        let through_a = scope.spawn(|| count_fresh(&a));
+        count_fresh(&b) + through_a.join().unwrap()
+    });
+    assert_eq!(fresh, COUNT);
+    persist_all(&b, "$QUEUE.jobs", &["end"]);
+    let got = Vec::from_iter((0..=COUNT).map(|_| take(&mut worker, "")));
+    assert_eq!((BTreeSet::from_iter(&got).len(), &*got[COUNT]), (COUNT + 1, "end"));
+    wait_until("the repeats to be deleted", || {
+        servers.stream_of_messages()["state"]["messages"] == COUNT + 1
+    });
+
+    let c = start_node("c", &servers.urls()[0], &format!("replicas = 1\n{ORDERS}"));
+    wait_until_ready(&c);
+    assert_eq!(count_fresh(&c), 0);
+}
+
+#[test]
 fn a_long_backlog_comes_in_order_and_is_then_deleted_from_the_bus() {
     let servers = Servers::start(1);
     let [a, b] = nodes_on(&servers, &format!("{ORDERS}\n{SHORT_WINDOW}"));

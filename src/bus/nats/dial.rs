@@ -36,6 +36,8 @@ pub struct Info {
     pub max_payload: usize,
     #[serde(default)]
     pub jetstream: bool,
+    #[serde(default)]
+    pub version: String,
     /// It is in its lame duck mode, and will soon close its connections.
     #[serde(default)]
     pub ldm: bool,

@@ -51,6 +51,8 @@ struct State {
 pub struct Server {
     pub max_payload: usize,
     pub has_jetstream: bool,
+    /// Major, minor and patch. A part that cannot be read is 0.
+    pub version: [u32; 3],
 }
 
 pub struct Side {
@@ -200,9 +202,13 @@ impl Side {
         for (&sid, Subscription { pattern, group, .. }) in &state.subscriptions {
             connection.subscribe(pattern, group.as_deref(), sid);
         }
+        let mut parts = info.version.split(['.', '-']);
         self.server.send_replace(Some(Server {
             max_payload: info.max_payload,
             has_jetstream: info.jetstream,
+            version: std::array::from_fn(|_| {
+                parts.next().and_then(|it| it.parse().ok()).unwrap_or(0)
+            }),
         }));
         state.connection.replace(connection)
     }

@@ -36,6 +36,10 @@ const MAX_NEWS_SUBJECTS: usize = 64;
 /// acknowledgement either. This is no round figure, lest it be all that a server has.
 const MAX_BYTES: u64 = 6_500_000_000;
 
+/// In earlier ones, a leader that is deposed while it runs may store its own uncommitted writes in the
+/// place of the next leader's.
+const FIRST_SOUND_SERVER: [u32; 3] = [2, 10, 26];
+
 impl From<Failure> for Refusal {
     fn from(failure: Failure) -> Self {
         Self::Store(failure.into())
@@ -70,6 +74,7 @@ pub struct Bank {
     pub sifter: Arc<Sifter>,
     pub catalog: Catalog,
     pub duplicate_window: Duration,
+    replicas: u64,
     pub standing: watch::Sender<Standing>,
     /// The durables that have members on this node, by their ids.
     pub bells: Mutex<HashMap<u64, Arc<Bell>>>,
@@ -112,6 +117,7 @@ impl Bank {
             )),
             sifter: Sifter::new(IdLimits { window_ms, max_ids: durables.max_ids as usize }),
             side,
+            replicas,
             duplicate_window: durables.duplicate_window,
             standing: watch::Sender::new(Standing::Starting),
             bells: Mutex::default(),
@@ -209,12 +215,24 @@ impl Bank {
                     self.vpn.upgrade().inspect(|vpn| {
                         vpn.monitor().raise("replication", || json!({"state": "ready"}))
                     });
+                    self.warn_of_an_old_server();
                     self.ring(|_| true);
                 }
                 _ => {}
             }
             let pause = if matches!(standing, Standing::Ready(_)) { CHECK_INTERVAL } else { RETRY };
             tokio::time::sleep(pause).await;
+        }
+    }
+
+    fn warn_of_an_old_server(&self) {
+        let is_old = self.side.server().is_some_and(|server| server.version < FIRST_SOUND_SERVER);
+        if let Some(vpn) = self.vpn.upgrade().filter(|_| is_old && self.replicas > 1) {
+            let [major, minor, patch] = FIRST_SOUND_SERVER;
+            let error = format!(
+                "a nats-server before {major}.{minor}.{patch} can lose confirmed messages once its leader has been paused or cut off"
+            );
+            vpn.monitor().raise("replication", || json!({"state": "warning", "error": error}));
         }
     }
 

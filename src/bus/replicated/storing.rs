@@ -82,7 +82,7 @@ impl Storing {
                     Records(&payload[HEAD_LEN..]).next().expect("it was written whole").message;
                 let durables = match &readiness {
                     Ok(()) if id.is_some_and(|id| !bank.sifter.has_room_for(id)) => {
-                        Err(AppendError::Busy)
+                        Err(AppendError::TooManyIds)
                     }
                     Ok(()) => count_durables(bank, &message).await,
                     Err(error) => Err(error.clone()),

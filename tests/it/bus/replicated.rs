@@ -58,6 +58,10 @@ mod as_on_one_node {
 fn orders_that_wait_on_a_killed_node_come_through_another() {
     let servers = Servers::start(3);
     let [mut a, b] = nodes_on(&servers, ORDERS);
+    let version = servers.all[0].client().info["version"].take();
+    if version.as_str().unwrap().starts_with("2.9.") {
+        a.wait_for_log("a nats-server before 2.10.26 can lose confirmed messages");
+    }
     let mut subscriber = attach(&a, "durable=d,window=2.orders.>");
     persist_all(&a, "orders.buy", &numbers(0..5));
     assert_eq!([(); 2].map(|()| counted(&subscriber.message())), ["0", "1"]);

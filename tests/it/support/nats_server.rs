@@ -18,12 +18,14 @@ impl NatsServer {
         Self::start_with(&[])
     }
 
-    /// Starts one with more flags. A later `-p PORT` wins over the free port.
+    /// Starts one with more flags. A later `-p PORT` wins over the free port. The variable
+    /// `NATS_SERVER` names another program than the installed one.
     #[track_caller]
     pub fn start_with(args: &[&str]) -> Self {
         // Debian puts it where an ordinary user's PATH does not look.
         let debian = "/usr/sbin/nats-server";
         let program = if Path::new(debian).exists() { debian } else { "nats-server" };
+        let program = std::env::var("NATS_SERVER").unwrap_or(program.into());
         let mut process =
             Process::spawn(Command::new(program).args(["-a", "127.0.0.1", "-p", "-1"]).args(args));
         let address = wait_for("nats-server to listen", || {

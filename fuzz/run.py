@@ -57,6 +57,7 @@ def seeds() -> dict[str, list[bytes]]:
         ],
         "connect": [b'{"verbose":false,"echo":null,"user":"ann","protocol":1}'],
         "headers": [b"NATS/1.0 503\r\nDelivery-Mode: persistent\r\nPayload-Version: 1\r\n\r\n"],
+        "history": [read("tests/fixtures/history-1/00000001099511627777-1000000000.history")],
         # The records alone, without the file's header, their block's header and the end block.
         "image": [backup[21:-9]],
         "journal": [b"\xff" + bytes(12) + b"\1" + bytes(15) + b"\1" + bytes(19) + b"body\xff"],

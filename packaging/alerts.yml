@@ -74,3 +74,8 @@ groups:
           or (tickwell_limit_refusals_total unless tickwell_limit_refusals_total offset 5m)
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} refused something at {{ $labels.limit }}." }
+
+      - alert: TickwellHistoryGap
+        expr: tickwell_history_stopped == 1 or increase(tickwell_history_holes_total[5m]) > 0
+        labels: { severity: warning }
+        annotations: { summary: "The history of {{ $labels.instance }} has a gap; see its log." }

@@ -6,6 +6,9 @@ use std::time::{Duration, Instant, SystemTime};
 /// Milliseconds since 1970.
 pub type Millis = u64;
 
+/// Microseconds since 1970.
+pub type Micros = u64;
+
 /// Nanoseconds since 1970.
 pub type Nanos = u64;
 
@@ -26,6 +29,11 @@ pub fn nanos() -> Nanos {
 /// The same clock as [`nanos`].
 pub fn now() -> Millis {
     to_millis(nanos())
+}
+
+/// The same clock as [`nanos`].
+pub fn micros() -> Micros {
+    nanos() / 1000
 }
 
 /// Rounded up.

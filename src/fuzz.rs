@@ -15,6 +15,7 @@ pub use crate::market::dictionary::fuzz as dictionary;
 pub use crate::market::expression::fuzz as expression;
 pub use crate::market::json::fuzz as json;
 pub use crate::market::mplay::fuzz as mplay;
+pub use crate::store::history::fuzz as history;
 pub use crate::store::journal::simulated::fuzz as journal;
 
 /// The file of saved images, which is also a backup.

@@ -46,6 +46,7 @@ pub mod fuzz;
 mod listen;
 mod log;
 mod market;
+mod moment;
 mod nkey;
 mod server;
 mod settings;

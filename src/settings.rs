@@ -288,6 +288,10 @@ pub struct Cache {
     pub max_memory: u64,
     /// Zero keeps an image for ever.
     pub lifetime: Duration,
+    /// How long changes are kept. Zero is off.
+    pub history: Duration,
+    /// Bytes of them on disk, past which the oldest go.
+    pub history_max_disk: u64,
 }
 
 impl Default for Cache {
@@ -312,6 +316,8 @@ impl Default for Cache {
             max_subjects: 2_000_000,
             max_memory: 2 * GIB,
             lifetime: Duration::ZERO,
+            history: Duration::ZERO,
+            history_max_disk: 10 * GIB,
         }
     }
 }

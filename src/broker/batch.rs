@@ -487,7 +487,7 @@ impl Batch<'_, '_> {
             }
             Reserved::Announcement => Err(Refusal::ReservedSubject),
             Reserved::Ack(numbers) => self.acknowledge(numbers, message),
-            Reserved::Get(_) | Reserved::Cache(_) | Reserved::Admin(_) => {
+            Reserved::Get(_) | Reserved::Cache(_) | Reserved::History(_) | Reserved::Admin(_) => {
                 self.router.fanout.flush(false);
                 // Another node may be asked, and must have what this client published before.
                 self.outbound.iter_mut().for_each(Outbound::send);

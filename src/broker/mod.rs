@@ -4,7 +4,7 @@
 //! from its connection's [`Outbox`].
 //!
 //! The modules import one another in this order only, each from those after it: `client`; `batch`,
-//! `subscribing` and `upkeep`; `requests`; `admin`; `vpn`; `transaction`; `connection`, `durable` and `chores`;
+//! `subscribing` and `upkeep`; `requests`; `admin`; `vpn`; `transaction`; `history`; `connection`, `durable` and `chores`;
 //! `router`; `outbox`; `picture` and `backlog`; and the rest.
 //!
 //! Locks are taken in this order: a VPN's routes, a connection's subscriptions, a cache shard, a
@@ -21,6 +21,7 @@ pub mod dead_letter;
 pub mod durable;
 pub mod feed;
 pub mod headers;
+pub mod history;
 mod memory;
 mod monitor;
 pub mod options;

@@ -41,6 +41,8 @@ counters! {
     TurnedSuspect "subjects_turned_suspect" "Times that a subject turned suspect.",
     CacheHits "cache_hits" "Requests for one image that got it.",
     CacheMisses "cache_misses" "Requests for one image that got no data.",
+    HistoryRequests "history_requests" "Questions to history, and subscriptions that begin there.",
+    HistoryHoles "history_holes" "Times that history stopped recording.",
     RecapRequests "recap_requests" "Recaps asked of publishers.",
     Connections "connections_accepted" "Connections that logged in.",
     ProtocolErrors "protocol_errors" "Connections closed for a malformed frame.",

@@ -11,9 +11,11 @@ use serde::{Deserialize, Serialize};
 use super::reserved::is_queue;
 use super::selector::Selector;
 use crate::market::Encoding;
-use crate::market::view::View;
+use crate::market::view::{Lens, View};
+use crate::moment::{BadMoment, Moment};
+use crate::store::history::Hole;
 pub use crate::store::journal::Role;
-use crate::subject;
+use crate::{moment, subject};
 
 pub const PREFIX: &[u8] = b"$SUB.";
 pub const EVENT_SUBJECT: &[u8] = b"$SUB.event";
@@ -66,6 +68,10 @@ pub struct Options {
     /// For a queue, its subject.
     pub durable: Option<String>,
     pub membership: Membership,
+    /// It begins in history, with the images as they were then.
+    pub from: Option<Moment>,
+    /// It ends in history, and is never live.
+    pub to: Option<Moment>,
 }
 
 /// The terms on which a session takes part in its durable or queue.
@@ -126,6 +132,8 @@ impl Options {
                     return Err(format!("a durable's name must have 1 to {MAX_NAME_BYTES} bytes"));
                 }
                 ("durable", Some(name)) if !name.is_empty() => options.durable = Some(name.into()),
+                ("from", Some(value)) => options.from = Some(moment(value)?),
+                ("to", Some(value)) => options.to = Some(moment(value)?),
                 ("shared", None) => options.membership.role = Role::Shares,
                 ("resume", None) => options.membership.resume = true,
                 ("ack_wait", Some(value)) => {
@@ -163,6 +171,14 @@ impl Options {
         if options.durable.is_some() && options.view.is_some() {
             return Err("a durable or a queue cannot go with where".into());
         }
+        if options.from.is_some() && options.images.is_none() {
+            return Err("from needs image, full or snapshot".into());
+        }
+        if options.to.is_some()
+            && (options.from.is_none() || snapshot || options.conflate.is_some())
+        {
+            return Err("to needs from, and cannot go with snapshot, conflate or interval".into());
+        }
         if options.latest && options.conflate.is_none() {
             return Err("latest needs conflate or interval".into());
         }
@@ -195,6 +211,11 @@ impl Options {
     /// Whether messages reach the session exactly as they were published.
     pub fn takes_messages_unread(&self) -> bool {
         self.images.is_none() && self.durable.is_none() && !self.reads_fields()
+    }
+
+    /// `view` must be this one's.
+    pub fn new_lens(&self, view: &Arc<View>) -> Arc<Lens> {
+        Arc::new(Lens::new(view.clone(), self.images == Some(Images::Full)))
     }
 
     pub fn reads_fields(&self) -> bool {
@@ -241,6 +262,11 @@ impl ViewOptions {
     }
 }
 
+fn moment(value: &str) -> Result<Moment, String> {
+    let advice = "; a dot would end the options, and is written %2E";
+    decode(value)?.parse().map_err(|bad: BadMoment| format!("{bad}{advice}"))
+}
+
 /// Undoes the percent-encoding of an option's value.
 pub fn decode(value: &str) -> Result<String, String> {
     let is_escape = |rest: &str| {
@@ -284,11 +310,33 @@ pub enum Event<'a> {
         code: &'static str,
     },
     Replaced,
+    /// Messages may be missing between these times.
+    HistoryGap {
+        from: String,
+        to: String,
+    },
+    EndOfHistory {
+        messages: u64,
+    },
+    /// What follows is no longer from history.
+    Live,
 }
 
-impl Event<'_> {
+impl<'a> Event<'a> {
+    /// `reason` is empty for a subject that has recovered.
+    pub fn mark(subject: Cow<'a, str>, reason: &'a [u8]) -> Self {
+        match reason {
+            [] => Self::Ok { subject },
+            reason => Self::Suspect { subject, reason: subject::text(reason) },
+        }
+    }
+
     pub fn refused(code: &'static str, reason: impl ToString) -> Self {
         Self::Refused { reason: reason.to_string().into(), code }
+    }
+
+    pub fn gap(Hole { from, to }: Hole) -> Self {
+        Self::HistoryGap { from: moment::text(from), to: moment::text(to) }
     }
 
     pub fn to_json(&self) -> Vec<u8> {
@@ -301,6 +349,7 @@ impl Event<'_> {
 pub fn fuzz(bytes: &[u8]) {
     if let Ok((options, _)) = Options::parse(&String::from_utf8_lossy(bytes)) {
         assert!(options.ack.is_none_or(|ack| (1..=MAX_WINDOW).contains(&ack.messages)));
+        assert!(options.from.is_none() || options.images.is_some());
         assert!(!options.latest || options.conflate.is_some());
         assert!(options.durable.is_none() || (options.ack.is_some() && options.images.is_none()));
     }
@@ -330,7 +379,7 @@ mod tests {
         #![proptest_config(crate::seeded(512))]
         #[test]
         fn accepted_options_are_consistent(
-            text in r"((image|durable=a?|window=-?[0-9]{1,6}|interval=[0-9]{1,20}s|ack=each|latest|shared|ack_wait=[0-9]{1,20}s|(fields|depth|where)=[a2%+=]{0,5}|.),?){1,3}\.x",
+            text in r"((image|durable=a?|window=-?[0-9]{1,6}|interval=[0-9]{1,20}s|ack=each|latest|shared|(from|to)=-?[0-9]{1,20}s?|ack_wait=[0-9]{1,20}s|(fields|depth|where)=[a2%+=]{0,5}|.),?){1,3}\.x",
         ) {
             fuzz(text.as_bytes());
         }

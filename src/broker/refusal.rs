@@ -30,6 +30,10 @@ pub enum Refusal {
     InUse,
     #[error("transactions are not supported on replicated subjects")]
     NoTransactions,
+    #[error("{0}")]
+    NoHistory(String),
+    #[error("more than {0} messages match; ask for a shorter time, or subscribe with from")]
+    TooManyMessages(usize),
     #[error(transparent)]
     Store(#[from] AppendError),
 }
@@ -45,6 +49,8 @@ impl Refusal {
             Self::TooManySubscriptions | Self::Limit(_) => "limit",
             Self::NotFound(_) => "not-found",
             Self::InUse => "in-use",
+            Self::NoHistory(_) => "no-history",
+            Self::TooManyMessages(_) => "too-many-messages",
             Self::Store(error) => error.code(),
         }
     }

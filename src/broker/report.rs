@@ -76,6 +76,19 @@ pub struct CacheReport {
     pub bytes: u64,
     pub max_subjects: u64,
     pub max_memory: u64,
+    /// Absent while `history` is off.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub history: Option<HistoryReport>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct HistoryReport {
+    /// The earliest time that can be asked about, in RFC 3339.
+    pub from: Option<String>,
+    pub bytes: u64,
+    pub max_disk: u64,
+    /// False while it has a hole, for want of room or because the disk is too slow.
+    pub recording: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

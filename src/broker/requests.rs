@@ -1,4 +1,4 @@
-//! The requests that the broker itself answers: `$GET`, `$CACHE` and `$TICKWELL`.
+//! The requests that the broker itself answers: `$GET`, `$CACHE`, `$HISTORY` and `$TICKWELL`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use serde_json::json;
 use super::admin::{Admin, operations, read_body};
 use super::connection::Connection;
 use super::headers;
+use super::history::{Found, Question, Search};
 use super::monitor::Counter;
 use super::options::Event;
 use super::outbox::{Publisher, Touched};
@@ -23,6 +24,7 @@ use crate::cache::{Cache, Image, Serving};
 use crate::clock::{self, Millis, millis};
 use crate::market::Encoding;
 use crate::market::view::View;
+use crate::moment::Moment;
 use crate::subject;
 
 /// Images in the answer to one `$CACHE` request, which no acknowledgement paces.
@@ -35,6 +37,7 @@ pub struct Query {
     format: Option<Encoding>,
     #[serde(default, deserialize_with = "duration")]
     max_age: Option<Duration>,
+    at: Option<Moment>,
     subject: Option<String>,
     #[serde(default)]
     normal: bool,
@@ -90,6 +93,8 @@ pub struct Deferred {
 
 enum Slow {
     Images { name: String, query: Box<Query> },
+    PastImage { subject: Vec<u8>, at: Moment, query: Box<Query> },
+    History { subject: Vec<u8>, question: Question },
     Admin { operation: String, body: Vec<u8> },
 }
 
@@ -133,6 +138,16 @@ impl Request<'_> {
                 if query.filter.is_some() {
                     return Err(Refusal::BadRequest("$GET takes no where; $CACHE does".into()));
                 }
+                if let Some(at) = query.at {
+                    if query.max_age.is_some() {
+                        return Err(Refusal::BadRequest("at cannot go with max_age".into()));
+                    }
+                    return Ok(Some(Slow::PastImage {
+                        subject: subject.into(),
+                        at,
+                        query: query.into(),
+                    }));
+                }
                 if !self.is_taken_by_bus() {
                     self.get(subject, &query, router);
                 }
@@ -140,9 +155,20 @@ impl Request<'_> {
             }
             Reserved::Cache(name) => {
                 let query = Query::read(body)?;
+                if query.at.is_some() {
+                    return Err(Refusal::BadRequest(
+                        "$CACHE takes no at; $SUB.snapshot takes from".into(),
+                    ));
+                }
                 Admin::check_pattern(account, query.subject.as_deref().unwrap_or(">"))?;
                 let name = subject::text(name).into();
                 Ok((!self.is_taken_by_bus()).then_some(Slow::Images { name, query: query.into() }))
+            }
+            Reserved::History(subject) if !account.rights.load().may_hear(subject) => {
+                Err(Refusal::NotPermitted)
+            }
+            Reserved::History(subject) => {
+                Ok(Some(Slow::History { subject: subject.into(), question: read_body(body)? }))
             }
             Reserved::Admin(operation) => {
                 let operation = subject::text(operation).into();
@@ -197,12 +223,29 @@ fn send_made(made: &mut Renderings, reply: &ReplyPath, touched: &mut Touched) {
 impl Deferred {
     pub async fn finish(self, vpn: &Arc<Vpn>, connection: &Connection) {
         let Self { what, reply } = self;
+        let admin = Admin::new(vpn.clone(), connection.account.clone());
         let result = match what {
+            Slow::PastImage { subject, at, query } => {
+                admin.image_at(&subject, at).await.map(|past| {
+                    match past.serve(query.view.as_deref(), query.serving()) {
+                        Some(made) => reply.send(&made.headers, &made.payloads),
+                        None => reply.send_no_data(&subject, &mut Touched::by_broker()),
+                    }
+                })
+            }
+            Slow::History { subject, question } => {
+                match admin.search_history(&subject, &question).await {
+                    Ok(search) => {
+                        send_found(vpn, connection, &search, &reply).await;
+                        Ok(())
+                    }
+                    Err(refusal) => Err(refusal),
+                }
+            }
             Slow::Images { name, query } => {
                 send_images(vpn, connection, name, &query, &reply).await
             }
             Slow::Admin { operation, body } => {
-                let admin = Admin::new(vpn.clone(), connection.account.clone());
                 let answer =
                     off_routing_threads(move || operations::answer(&admin, &operation, &body));
                 match answer.await {
@@ -231,6 +274,29 @@ async fn keep_pace(mut touched: Touched, vpn: &Vpn, connection: &Connection) {
     let pause = Pause::new(touched.take_slow().collect());
     drop(touched);
     pause.run(connection, &vpn.rules.flow).await;
+}
+
+/// Lets the connection's writer and other tasks run, if it is time for that.
+async fn take_breath(touched: Touched, vpn: &Vpn, connection: &Connection) -> Touched {
+    if !touched.must_wait() && !touched.work.is_enough() {
+        return touched;
+    }
+    keep_pace(touched, vpn, connection).await;
+    tokio::task::yield_now().await;
+    paced(connection)
+}
+
+async fn send_found(vpn: &Vpn, connection: &Connection, search: &Search, reply: &ReplyPath) {
+    let mut touched = paced(connection);
+    for found in search.found() {
+        match found {
+            Found::Message(message) => {
+                reply.send_in(message.headers, message.payload, &mut touched)
+            }
+            Found::Event(event) => reply.send_in(&[], event.to_string().as_bytes(), &mut touched),
+        }
+        touched = take_breath(touched, vpn, connection).await;
+    }
 }
 
 async fn send_images(
@@ -263,11 +329,7 @@ async fn send_images(
             Made::FilteredOutWhileSuspect => suspect += 1,
             Made::Nothing => {}
         }
-        if touched.must_wait() || touched.work.is_enough() {
-            keep_pace(touched, vpn, connection).await;
-            tokio::task::yield_now().await;
-            touched = paced(connection);
-        }
+        touched = take_breath(touched, vpn, connection).await;
     }
     let end = match suspect {
         0 => Event::EndOfImages { images }.to_json(),

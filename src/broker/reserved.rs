@@ -24,6 +24,7 @@ pub fn is_queue(subject: &[u8]) -> bool {
 pub enum Reserved<'a> {
     Get(&'a [u8]),
     Cache(&'a [u8]),
+    History(&'a [u8]),
     Ack(&'a [u8]),
     Admin(&'a [u8]),
     /// Only the broker publishes there.
@@ -38,6 +39,7 @@ impl<'a> Reserved<'a> {
         match name {
             b"GET" => Some(Self::Get(rest)),
             b"CACHE" => Some(Self::Cache(rest)),
+            b"HISTORY" => Some(Self::History(rest)),
             b"ACK" => Some(Self::Ack(rest)),
             b"TICKWELL" => Some(Self::Admin(rest)),
             b"SUB" | b"EVENT" | b"RECAP" => Some(Self::Announcement),

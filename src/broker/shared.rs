@@ -1,7 +1,7 @@
 //! What all connections of a VPN work with.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -11,9 +11,12 @@ use super::monitor::Monitor;
 use super::unstored::Unstored;
 use crate::cache::Caches;
 use crate::market::dictionary::Dictionary;
+use crate::store::history::History;
 
 pub struct Shared {
     pub caches: Caches,
+    /// One for each cache, set at the start for those that keep history.
+    pub(super) histories: Box<[OnceLock<Arc<History>>]>,
     pub(super) unstored: Unstored,
     pub monitor: Monitor,
     pub memory: Arc<Memory>,
@@ -28,6 +31,7 @@ pub struct Shared {
 impl Shared {
     pub(super) fn new(caches: Caches, memory: Arc<Memory>) -> Arc<Self> {
         Arc::new(Self {
+            histories: caches.all.iter().map(|_| OnceLock::new()).collect(),
             caches,
             unstored: Unstored::default(),
             monitor: Monitor::default(),
@@ -37,6 +41,11 @@ impl Shared {
             with_spent_subscriptions: Mutex::default(),
             has_chores: Notify::new(),
         })
+    }
+
+    #[inline]
+    pub fn history_of(&self, cache_number: usize) -> Option<&Arc<History>> {
+        self.histories[cache_number].get()
     }
 
     pub fn dictionary_for(&self, subject: &[u8]) -> &Arc<Dictionary> {

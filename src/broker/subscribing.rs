@@ -9,7 +9,8 @@ use super::access::Grant;
 use super::backlog::Rules;
 use super::chores::ROUTES_AT_ONCE;
 use super::connection::Connection;
-use super::options::{self, Images, Options, Role};
+use super::history::{Replay, Span};
+use super::options::{self, Event, Images, Options, Role};
 use super::outbox::{Closed, Session, SessionKey, Terms};
 use super::record::{Pattern, Tag};
 use super::refusal::Refusal;
@@ -203,7 +204,8 @@ impl<'a> Subscribing<'a> {
         subscription.reads_fields = options.reads_fields();
         subscription.latest = options.latest;
         let subscription = Arc::new(subscription);
-        if options.images != Some(Images::Only) && !is_queue(pattern) {
+        // One that begins in history is routed once it has caught up.
+        if options.images != Some(Images::Only) && options.from.is_none() && !is_queue(pattern) {
             self.routes.add_for(&subscription, session);
         }
         self.note_recap_listener(pattern);
@@ -255,15 +257,22 @@ impl<'a> Subscribing<'a> {
         self.remove(&tag);
         self.make_room()?;
         let outbox = &self.connection.outbox;
-        let shares = may_share && subject::is_literal(pattern) && terms.options.durable.is_none();
+        let Options { durable, from, to, .. } = &terms.options;
+        let shared = &self.vpn.routing.shared;
+        let span = from.map(|from| Span::of(shared, pattern, from, *to)).transpose()?;
+        let shares =
+            may_share && subject::is_literal(pattern) && durable.is_none() && from.is_none();
         let session = Session::open(outbox, tag, terms, pattern, shares);
         if session.options().durable.is_some() {
             let attached = self.vpn.durables.attach(&session, &subject::text(pattern));
             attached.inspect_err(|_| outbox.remove(session.key))?;
         }
         let subscription = self.route(&session, pattern, grant);
-        self.table.insert(Entry::One(subscription));
-        if session.options().images.is_some() {
+        self.table.insert(Entry::One(subscription.clone()));
+        if let Some(span) = span {
+            self.vpn.new_replays.lock().push(Replay::new(span, session.clone(), subscription));
+            shared.has_chores.notify_one();
+        } else if session.options().images.is_some() {
             self.joined.push((session.clone(), Pattern::from_slice(pattern)));
         }
         Ok(session)
@@ -421,6 +430,9 @@ impl<'a> Subscribing<'a> {
         let session =
             self.session(subscription.session).filter(|_| has_changed && !subscription.is_plain);
         let Some(session) = session else { return };
+        if session.is_replaying() {
+            return session.close(Event::refused("not-permitted", "the user's rights changed"));
+        }
         let Options { images, view, .. } = session.options();
         if images.map_or(view.is_some(), |images| images != Images::Only) {
             // Whether it may go through a channel depends on its rights.

@@ -37,7 +37,17 @@ impl Upkeep {
         let shared = self.vpn.routing.shared.clone();
         let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + TICK, TICK);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let mut replays = tokio::task::JoinSet::new();
         loop {
+            for replay in self.vpn.new_replays.lock().drain(..) {
+                let vpn = self.vpn.clone();
+                replays.spawn(async move {
+                    replay.run(&vpn.routing, &vpn.resources.history_readers).await
+                });
+            }
+            while let Some(ended) = replays.try_join_next() {
+                ended.expect("a replay has panicked");
+            }
             if self.do_some(clock::now()) {
                 shared.has_chores.notify_one();
                 tokio::task::yield_now().await;

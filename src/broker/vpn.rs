@@ -13,6 +13,7 @@ use super::backlog::Rules;
 use super::chores::{Chores, Departure, step_through};
 use super::connection::Connection;
 use super::durable::Durables;
+use super::history::{Checkpoints, Readers, Replay};
 use super::memory::Memory;
 use super::monitor::{Monitor, Raised};
 use super::outbox::Touched;
@@ -29,6 +30,7 @@ use crate::cache::{Cache, Caches, Image, Pools, Position, Reason};
 use crate::clock::{self, Millis};
 use crate::settings::{self, Limits, Settings};
 use crate::store::disk::DiskBudget;
+use crate::store::history::History;
 use crate::store::journal::OpenError;
 use crate::subject;
 
@@ -41,6 +43,7 @@ pub struct Resources {
     pub memory: Arc<Memory>,
     pub disk: Arc<DiskBudget>,
     pub spiller: Arc<Spiller>,
+    pub(super) history_readers: Readers,
     /// Where clients reach this node, as the other nodes tell theirs.
     pub advertise: Option<String>,
     /// Cancelled when the node is to send its clients elsewhere.
@@ -58,6 +61,7 @@ impl Resources {
             memory: Arc::new(Memory::new(settings.limits.max_buffer_memory)),
             disk: Arc::new(DiskBudget::new(settings.data_dir.clone(), settings.limits.max_disk)),
             spiller: Arc::default(),
+            history_readers: Readers::default(),
             advertise: settings.advertise.clone(),
             draining: CancellationToken::new(),
             stopping: AtomicBool::new(false),
@@ -70,9 +74,11 @@ pub struct Vpn {
     pub resources: Arc<Resources>,
     pub remote: OnceLock<Arc<dyn Remote>>,
     pub(super) rules: Arc<Rules>,
-    pub(super) routing: Routing,
+    pub(super) routing: Arc<Routing>,
     pub durables: Arc<Durables>,
     pub(super) chores: Chores,
+    /// Subscriptions that begin in history, until the upkeep has started them.
+    pub(super) new_replays: Mutex<Vec<Replay>>,
     pub(super) connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
     cache_named_sources: bool,
     /// The addresses of the nodes that clients may move to.
@@ -100,16 +106,17 @@ impl Vpn {
                 resources.disk.clone(),
                 &shared,
             )?,
-            routing: Routing {
+            routing: Arc::new(Routing {
                 shared,
                 routes: RwLock::new(Routes::new(rules.run)),
                 recaps: Recaps::default(),
                 run_size: rules.run,
                 carrier: OnceLock::new(),
-            },
+            }),
             rules,
             resources,
             chores: Chores::default(),
+            new_replays: Mutex::default(),
             connections: Mutex::default(),
             cache_named_sources: settings.cache_named_sources,
             neighbours: Mutex::default(),
@@ -125,6 +132,16 @@ impl Vpn {
     #[inline]
     pub fn monitor(&self) -> &Monitor {
         &self.routing.shared.monitor
+    }
+
+    pub fn history_of(&self, cache_number: usize) -> Option<&Arc<History>> {
+        self.routing.shared.history_of(cache_number)
+    }
+
+    /// Records a cache's changes from now on. Returns its images, for the history's writer.
+    pub fn keep_history(&self, cache_number: usize, history: Arc<History>) -> Checkpoints {
+        _ = self.routing.shared.histories[cache_number].set(history);
+        Checkpoints { shared: self.routing.shared.clone(), cache_number }
     }
 
     pub fn flow(&self) -> &settings::Flow {

@@ -121,6 +121,19 @@ impl Instance {
         self.vpn.monitor().raise("instance", detail);
     }
 
+    /// Tells the cache's history whether messages of the bus may be missing just now.
+    pub fn tell_history(&self, is_on_the_bus: bool, now: Nanos) {
+        let history = self.vpn.history_of(self.number).filter(|_| !self.patterns.is_empty());
+        let Some(history) = history else { return };
+        // A loss may be found out as late as this.
+        let since = self.has_served.then(|| now.saturating_sub(self.shared.timeout) / 1000);
+        if is_on_the_bus && self.serves_others() {
+            history.missed.end(now / 1000);
+        } else if let Some(since) = since.or(history.last_run_end) {
+            history.missed.begin(since);
+        }
+    }
+
     fn may_copy(&self) -> bool {
         !self.is_denied && (self.cache().settings.stop_on_lost_message || self.last_loss.is_none())
     }
@@ -136,6 +149,7 @@ impl Instance {
             self.last_loss = Some(now);
             self.vpn.monitor().add(Counter::BusLosses, 1);
             self.tell("loss", cause);
+            self.tell_history(false, now);
         }
         if self.may_copy() && (may_have_peer || !self.has_served) {
             self.stop(cause, now);

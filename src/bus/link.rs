@@ -392,6 +392,9 @@ impl Link {
     pub fn tick(&mut self, now: Nanos) -> bool {
         self.wake(now);
         self.cluster.shared.questions.expire(now);
+        for instance in &self.cluster.instances {
+            instance.tell_history(self.cluster.is_on_the_bus, now);
+        }
         if !self.cluster.is_on_the_bus {
             self.cluster.distrust_departed_publishers();
         }

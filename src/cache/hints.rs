@@ -50,16 +50,20 @@ fn is_for(hint: u64, hash: u64) -> bool {
     (hint ^ hash) >> TAG_SHIFT == 0
 }
 
-impl Default for Hints {
-    fn default() -> Self {
-        let words: Box<[AtomicU64]> = bytemuck::zeroed_slice_box((MAX_SETS + 1) * WAYS);
+/// The sets that so many subjects need.
+fn sets_for(subjects: u64) -> usize {
+    (subjects.min(2 * MAX_SETS as u64) as usize * 3 / 4).next_power_of_two().min(MAX_SETS)
+}
+
+impl Hints {
+    /// More than `subjects` share the hints, and are found more slowly.
+    pub fn new(subjects: u64) -> Self {
+        let words: Box<[AtomicU64]> = bytemuck::zeroed_slice_box((sets_for(subjects) + 1) * WAYS);
         let aligned = words.as_ptr().align_offset(WAYS * size_of::<AtomicU64>()).min(WAYS);
         let first_images = std::array::from_fn(|_| AtomicUsize::new(0));
         Self { words, aligned, mask: AtomicUsize::new(0), first_images }
     }
-}
 
-impl Hints {
     #[inline]
     fn set(&self, hash: u64) -> &[AtomicU64] {
         &self.words[self.aligned + (hash as usize & self.mask.load(Relaxed)) * WAYS..][..WAYS]
@@ -104,7 +108,7 @@ impl Hints {
     pub fn note_added(&self, shard: usize, slot: usize, image: &Image, subjects: u64) {
         let first = std::ptr::from_ref(image).addr() - slot * size_of::<Image>();
         self.first_images[shard].store(first, Relaxed);
-        let sets = (subjects as usize * 3 / 4).next_power_of_two().min(MAX_SETS);
+        let sets = sets_for(subjects).min(self.words.len() / WAYS - 1);
         if sets - 1 > self.mask.load(Relaxed) {
             self.mask.store(sets - 1, Relaxed);
         }

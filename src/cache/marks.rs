@@ -59,7 +59,7 @@ impl Reason {
         Self::NAMES[self as usize - 1].1
     }
 
-    pub(super) fn from_number(number: u8) -> Option<Self> {
+    pub fn from_number(number: u8) -> Option<Self> {
         Self::NAMES.get(usize::from(number).checked_sub(1)?).map(|&(reason, _)| reason)
     }
 

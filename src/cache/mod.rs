@@ -11,6 +11,7 @@ mod image;
 mod lines;
 mod marks;
 mod outcome;
+mod past;
 mod plugin;
 mod pool;
 mod prefetch;
@@ -64,6 +65,7 @@ pub struct Cache {
     bytes: AtomicU64,
 }
 
+#[derive(Clone)]
 pub struct Dictionaries {
     pub default: Arc<Dictionary>,
     /// By a subject's first token.
@@ -106,12 +108,12 @@ impl Cache {
     ) -> Self {
         Self {
             name,
+            hints: Hints::new(settings.max_subjects),
             settings,
             reads_fields: plugin.reads_fields(),
             plugin,
             dictionaries,
             pools,
-            hints: Hints::default(),
             shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
             hasher: Default::default(),
             subjects: AtomicU64::new(0),

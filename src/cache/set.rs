@@ -24,6 +24,11 @@ impl Position {
         Self(((cache * SHARDS + shard) as u64) << 32 | slot as u64)
     }
 
+    /// Before every image of a cache.
+    pub fn start_of(cache: usize) -> Self {
+        Self::new(cache, 0, 0)
+    }
+
     pub fn of(cache: usize, locked: &Locked<'_>, slot: usize) -> Self {
         Self::new(cache, locked.number, slot)
     }

@@ -12,6 +12,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 use tokio::sync::mpsc;
 
+use crate::moment::{BadMoment, Moment};
 use crate::{nkey, subject};
 
 pub const DEFAULT_SERVER: &str = "nats://127.0.0.1:4222";
@@ -228,4 +229,9 @@ pub fn pattern(text: &str) -> Result<String, &'static str> {
     let complaint =
         "a pattern is words joined by dots, with * for one word and a last > for the rest";
     subject::is_pattern(text.as_bytes()).then(|| text.to_owned()).ok_or(complaint)
+}
+
+/// Parses an argument that names a time. The broker reads it again, by its own clock.
+pub fn time(text: &str) -> Result<String, BadMoment> {
+    text.parse::<Moment>().map(|_| text.to_owned())
 }

@@ -11,8 +11,9 @@ use serde_json::json;
 
 use super::client::{self, Connection};
 use super::text::{self, Output, printable};
-use super::view::View;
+use super::view::{self, View};
 use super::{ladder, subscribe};
+use crate::broker::history::TIME_HEADER;
 use crate::subject;
 
 #[derive(clap::Args)]
@@ -26,6 +27,10 @@ pub struct Get {
     /// An image whose last message is older than this counts as no data
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     max_age: Option<Duration>,
+    /// As it was then: RFC 3339, Unix milliseconds, or a time ago such as -5m
+    #[arg(long, value_name = "TIME", value_parser = client::time, allow_hyphen_values = true)]
+    #[arg(conflicts_with = "max_age")]
+    at: Option<String>,
     /// Price levels shown on each side of a ladder; JSON always has them all
     #[arg(long, value_name = "N", default_value_t = 10)]
     depth: usize,
@@ -67,6 +72,9 @@ impl Get {
         if let Some(age) = self.max_age {
             body["max_age"] = format!("{}ms", age.as_millis()).into();
         }
+        if let Some(at) = &self.at {
+            body["at"] = at.as_str().into();
+        }
         self.view.add_to(self.levels, &mut body);
         let request = Request::new().payload(body.to_string().into());
         let reply = client::ask(client, format!("$GET.{}", self.subject), request).await?;
@@ -83,7 +91,9 @@ impl Get {
             self.max_age.is_none(),
             "--max-age needs a subject without wildcards, and no --where"
         );
-        let view: String = self.view.options(self.levels).map(|one| format!(",{one}")).collect();
+        let from = self.at.as_deref().map(|at| format!("from={}", view::encoded(at)));
+        let view: String =
+            self.view.options(self.levels).chain(from).map(|one| format!(",{one}")).collect();
         let subject = format!("$SUB.snapshot,format=json,ack=dups_ok{view}.{}", self.subject);
         let mut messages = client.subscribe(subject).await?;
         let mut worst = None;
@@ -102,7 +112,8 @@ impl Get {
                 }
                 continue;
             }
-            let found = self.show(&message.subject, &message, || subscribe::json_line(&message))?;
+            let found =
+                self.show(&message.subject, &message, || subscribe::json_line(&message, None))?;
             worst = worst.max(Some(found));
             if let Some(reply) = message.reply {
                 client.publish(reply, "".into()).await?;
@@ -123,6 +134,9 @@ impl Get {
                 true => style("ok".to_owned()).green(),
                 false => style(format!("SUSPECT: {}", printable(reason))).red().bold(),
             };
+            let time =
+                client::header(image, TIME_HEADER).map(|time| format!("  at {}", printable(time)));
+            let state = format!("{state}{}", time.unwrap_or_default());
             let drawn = ladder::draw(&image.payload, self.depth)
                 .unwrap_or_else(|| printable(&subscribe::body(&image.payload).1).into_owned());
             text::line(format_args!("{}  {state}\n{drawn}\n", style(printable(subject)).bold()))?;

@@ -4,7 +4,9 @@ mod admin;
 mod bench;
 mod client;
 mod demo;
+mod export;
 mod get;
+mod history;
 mod ladder;
 mod pace;
 mod passwd;
@@ -37,6 +39,10 @@ enum Command {
     Sub(subscribe::Subscribe),
     /// Print a cached image; a book is drawn as a ladder
     Get(get::Get),
+    /// Print a subject's past messages
+    History(history::History),
+    /// Write history to a Parquet file, or to JSON lines for replay
+    Export(export::Export),
     /// Publish a recorded feed
     Replay(replay::Replay),
     /// Print a running broker's totals, caches, sessions and pools
@@ -89,6 +95,8 @@ impl Command {
             Self::Pub(command) => as_client(command.run())?,
             Self::Sub(command) => as_client(command.run())?,
             Self::Get(command) => return as_client(command.run()),
+            Self::History(command) => as_client(command.run())?,
+            Self::Export(command) => return as_client(command.run()),
             Self::Replay(command) => as_client(command.run())?,
             Self::Stats(command) => as_client(command.run())?,
             Self::Cache(command) => as_client(command.run())?,

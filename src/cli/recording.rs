@@ -10,7 +10,9 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::client;
+use crate::clock::Micros;
 use crate::market::mplay;
+use crate::moment::Moment;
 
 const SHAPE: &str = r#"expected one {"subject":…,"fields":{…}} on each line"#;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
@@ -25,12 +27,18 @@ const LINE_SLACK: usize = 64 * 1024;
 pub struct Record {
     pub subject: String,
     pub payload: Bytes,
+    /// When it was recorded, if its line says so.
+    pub time: Option<Micros>,
 }
 
 impl Record {
     fn new(subject: &str, payload: Bytes, max_payload: usize) -> Result<Self> {
         ensure!(payload.len() <= max_payload, "above the broker's max_payload");
-        Ok(Self { subject: client::literal(subject).map_err(anyhow::Error::msg)?, payload })
+        Ok(Self {
+            subject: client::literal(subject).map_err(anyhow::Error::msg)?,
+            payload,
+            time: None,
+        })
     }
 }
 
@@ -82,6 +90,9 @@ struct Line<'a> {
     /// How `tickwell sub` prints a payload that is not a JSON object.
     text: Option<String>,
     base64: Option<String>,
+    /// Only `--speed` needs it, so anything may stand here.
+    #[serde(borrow)]
+    time: Option<&'a RawValue>,
     event: Option<serde::de::IgnoredAny>,
 }
 
@@ -139,7 +150,11 @@ fn parse(line: &[u8], max_payload: usize) -> Result<Option<Record>> {
         _ => bail!(r#"more than one of "fields", "text" and "base64""#),
     };
     let subject = line.subject.context(r#"no "subject""#)?;
-    Record::new(&subject, payload.into(), max_payload).map(Some)
+    let time = match line.time.and_then(|time| serde_json::from_str(time.get()).ok()) {
+        Some(Moment::At(time)) => Some(time),
+        _ => None,
+    };
+    Ok(Some(Record { time, ..Record::new(&subject, payload.into(), max_payload)? }))
 }
 
 /// Whatever the input, what is read can be published.
@@ -168,6 +183,7 @@ mod tests {
         let record = || Record {
             subject: "a.b".into(),
             payload: r#"{"p": 1.50,"n":18446744073709551615}"#.into(),
+            time: None,
         };
         assert_eq!(records.unwrap(), [record(), record()]);
     }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use async_nats::Client;
@@ -26,8 +26,16 @@ pub struct Replay {
     /// Messages a second; without it, flat out
     #[arg(long, value_name = "N")]
     rate: Option<NonZeroU64>,
+    /// Keep the pace of the lines' "time": 1 as recorded, 10 ten times as fast
+    #[arg(long, value_name = "FACTOR", value_parser = speed, conflicts_with = "rate")]
+    speed: Option<f64>,
     #[command(flatten)]
     connection: Connection,
+}
+
+fn speed(text: &str) -> Result<f64, &'static str> {
+    let factor = text.parse().ok().filter(|factor| (1e-3..=1e9).contains(factor));
+    factor.ok_or("expected a factor from 0.001, such as 1 or 0.5")
 }
 
 impl Replay {
@@ -43,7 +51,7 @@ impl Replay {
             recording::read(input, max_payload)?
                 .try_for_each(|record| anyhow::Ok(sender.blocking_send(record?)?))
         });
-        let sent = watch.guard(publish(&client, &mut records, Pace::start(self.rate))).await?;
+        let sent = watch.guard(self.publish(&client, &mut records)).await?;
         watch.finish(&client).await?;
         bar.finish_and_clear();
         let sent = HumanCount(sent);
@@ -66,14 +74,30 @@ impl Replay {
         let bar = bar.with_finish(ProgressFinish::AndClear);
         Ok((bar.wrap_read(input), bar))
     }
-}
 
-async fn publish(client: &Client, records: &mut mpsc::Receiver<Record>, pace: Pace) -> Result<u64> {
-    let mut sent = 0;
-    while let Some(Record { subject, payload }) = records.recv().await {
-        pace.turn(sent).await;
-        client.publish(subject, payload).await?;
-        sent += 1;
+    async fn publish(&self, client: &Client, records: &mut mpsc::Receiver<Record>) -> Result<u64> {
+        let pace = Pace::start(self.rate);
+        let mut first = None;
+        let mut sent = 0;
+        while let Some(Record { subject, payload, time }) = records.recv().await {
+            pace.turn(sent).await;
+            if let Some(speed) = self.speed {
+                let lacking = || {
+                    format!(
+                        r#"message {} has no "time" in RFC 3339 or Unix milliseconds, which --speed needs"#,
+                        sent + 1
+                    )
+                };
+                let time = time.with_context(lacking)?;
+                let (began, first_time) = *first.get_or_insert((Instant::now(), time));
+                let due = Duration::from_micros(time.saturating_sub(first_time)).div_f64(speed);
+                if let Some(wait) = due.checked_sub(began.elapsed()) {
+                    tokio::time::sleep(wait).await;
+                }
+            }
+            client.publish(subject, payload).await?;
+            sent += 1;
+        }
+        Ok(sent)
     }
-    Ok(sent)
 }

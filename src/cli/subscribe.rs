@@ -12,9 +12,11 @@ use serde_json::{Map, Value, json};
 
 use super::client::{self, Connection, Watch};
 use super::text::{self, Output, printable};
-use super::view::View;
+use super::view::{self, View};
+use crate::broker::history::TIME_HEADER;
 use crate::broker::is_queue;
 use crate::broker::options::EVENT_SUBJECT;
+use crate::{clock, moment};
 
 /// The most messages printed between two flushes.
 const BATCH: usize = 1024;
@@ -50,6 +52,10 @@ struct Options {
     /// As --image, with each update as the whole merged image
     #[arg(long, group = "mode")]
     full: bool,
+    /// Begin with the images as they were then: RFC 3339, Unix milliseconds, or a time ago such as -5m
+    #[arg(long, value_name = "TIME", value_parser = client::time, allow_hyphen_values = true)]
+    #[arg(conflicts_with = "live")]
+    from: Option<String>,
     /// Merge a subject's updates while this subscriber is behind
     #[arg(long)]
     conflate: bool,
@@ -95,7 +101,7 @@ impl Options {
     fn subject(&self, pattern: &str) -> String {
         let flags = [
             (self.live, "live"),
-            (self.image, "image"),
+            (self.image || (self.from.is_some() && !self.full && !self.snapshot), "image"),
             (self.snapshot, "snapshot"),
             (self.full, "full"),
             (self.conflate, "conflate"),
@@ -106,6 +112,7 @@ impl Options {
         ];
         let values = [
             self.interval.map(|time| format!("interval={}ms", time.as_micros().div_ceil(1000))),
+            self.from.as_deref().map(|time| format!("from={}", view::encoded(time))),
             self.format.as_ref().map(|format| format!("format={format}")),
             self.ack.as_ref().map(|mode| format!("ack={mode}")),
             self.window.map(|window| format!("window={window}")),
@@ -155,14 +162,17 @@ impl Subscribe {
         let mut left = self.count.unwrap_or(u64::MAX);
         while left > 0 {
             let mut printed = Vec::new();
-            for message in next_batch(&mut messages, &mut watch).await? {
+            let batch = next_batch(&mut messages, &mut watch).await?;
+            let now = moment::text(clock::micros());
+            for message in batch {
                 if let Some(event) = event(&message)? {
                     writeln!(out, "{}", printable(&event.to_string()))?;
                     if snapshot && event["event"] == "end-of-images" {
                         left = 0;
                     }
                 } else {
-                    let line = if json { json_line(&message) } else { text_line(&message) };
+                    let line =
+                        if json { json_line(&message, Some(&now)) } else { text_line(&message) };
                     writeln!(out, "{}", printable(&line))?;
                     printed.extend(message.reply.filter(|_| acknowledges));
                     left -= 1;
@@ -215,6 +225,7 @@ fn fields(payload: &[u8]) -> Option<String> {
 fn headers(message: &Message) -> Map<String, Value> {
     let all = message.headers.iter().flat_map(|headers| headers.iter());
     let mut joined: Map<_, _> = all
+        .filter(|(name, _)| name.to_string() != TIME_HEADER)
         .map(|(name, values)| {
             let values: Vec<_> = values.iter().map(|value| value.as_str()).collect();
             (name.to_string(), values.join(", ").into())
@@ -233,18 +244,20 @@ pub fn body(payload: &[u8]) -> (&'static str, String) {
     }
 }
 
-/// A line that `tickwell replay` reads.
-pub fn json_line(message: &Message) -> String {
+/// A line that `tickwell replay` reads. Its time is that of a message from history, or else `now`.
+pub fn json_line(message: &Message, now: Option<&str>) -> String {
     let (key, value) = body(&message.payload);
-    let body = format!(r#""{key}":{value}"#);
     let subject = json!(message.subject.as_str());
-    match headers(message) {
-        headers if headers.is_empty() => format!(r#"{{"subject":{subject},{body}}}"#),
-        headers => format!(r#"{{"subject":{subject},"headers":{},{body}}}"#, json!(headers)),
-    }
+    let time = client::header(message, TIME_HEADER)
+        .or(now)
+        .map(|time| format!(r#","time":{}"#, json!(time)));
+    let headers = Some(headers(message)).filter(|headers| !headers.is_empty());
+    let headers = headers.map(|headers| format!(r#","headers":{}"#, json!(headers)));
+    let [time, headers] = [time, headers].map(Option::unwrap_or_default);
+    format!(r#"{{"subject":{subject}{headers},"{key}":{value}{time}}}"#)
 }
 
-fn text_line(message: &Message) -> String {
+pub fn text_line(message: &Message) -> String {
     let payload = &message.payload;
     let body = fields(payload).or_else(|| str::from_utf8(payload).ok().map(str::to_owned));
     let body = body.unwrap_or_else(|| format!("({} bytes; try --format json)", payload.len()));
@@ -252,5 +265,6 @@ fn text_line(message: &Message) -> String {
         .iter()
         .map(|(name, value)| format!("[{name}: {}] ", text::cell(value)))
         .collect();
-    format!("{}  {headers}{body}", message.subject)
+    let time = client::header(message, TIME_HEADER).map(|time| format!("{time}  "));
+    format!("{}{}  {headers}{body}", time.unwrap_or_default(), message.subject)
 }

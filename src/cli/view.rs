@@ -5,6 +5,11 @@ use serde_json::Value;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_');
 
+/// A value as it is written in a `$SUB` option.
+pub fn encoded(text: &str) -> String {
+    utf8_percent_encode(text, ESCAPED).to_string()
+}
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "View")]
 pub struct View {
@@ -22,8 +27,7 @@ pub struct View {
 impl View {
     /// The `$SUB` options for this view, with so many levels of a book.
     pub fn options(&self, depth: Option<u32>) -> impl Iterator<Item = String> + use<> {
-        let encoded = |text: &String| utf8_percent_encode(text, ESCAPED).to_string();
-        let fields: Vec<_> = self.fields.iter().map(encoded).collect();
+        let fields: Vec<_> = self.fields.iter().map(|name| encoded(name)).collect();
         let options = [
             self.normal.then(|| "normal".to_owned()),
             (!fields.is_empty()).then(|| format!("fields={}", fields.join("+"))),

@@ -249,6 +249,8 @@ fn cache(table: &Section) -> Cache {
         max_subjects: table.or("max_subjects", count(ANY_COUNT), default.max_subjects),
         max_memory: table.or("max_memory", size(ANY_SIZE), default.max_memory),
         lifetime: table.or("lifetime", ANY_TIME, default.lifetime),
+        history: table.or("history", ANY_TIME, default.history),
+        history_max_disk: table.or("history_max_disk", size(ANY_SIZE), default.history_max_disk),
     };
     if cache.arbitrate && (!cache.check_sequence || cache.plugin == "raw") {
         let problem =

@@ -182,15 +182,16 @@ fn zero_and_minus_one_mean_something_only_where_the_manual_says() {
         "arbitrate_wait",
         "price_decimals",
         "lifetime",
+        "history",
         "duplicate_window",
         "threshold",
     ];
-    let minus_one = ["max_disk", "max_persistent_store_size"];
+    let minus_one = [".max_disk", "max_persistent_store_size"];
     let is_quantity = |value: &str| value.trim_matches('"').starts_with(|c: char| c < ':');
     let all =
         with_sets(&["name=n", "listen={nats='off',amqp='off',http='off'}"]).unwrap().effective;
     let keys: Vec<_> = all.iter().filter(|each| is_quantity(&each.value)).collect();
-    assert_eq!(keys.len(), 25);
+    assert_eq!(keys.len(), 27);
     for Effective { key, .. } in keys {
         let huge = [&i64::MAX.to_string(), "18446744073709551615s", "99999999EiB"];
         let cases = [("0", &zero[..]), ("-1", &minus_one)].into_iter();

@@ -1,6 +1,7 @@
 //! Putting a node together from its settings, and taking it apart again.
 
 mod caches;
+mod recorder;
 mod saved;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use tokio::net::TcpListener;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
+use self::recorder::Recorder;
 use self::saved::SavedImages;
 use crate::broker::{Broker, Resources, Vpn};
 use crate::cache::{Plugin, Pools};
@@ -72,6 +74,7 @@ pub struct Server {
 struct Node {
     broker: Arc<Broker>,
     saved: Vec<SavedImages>,
+    recorders: Vec<Recorder>,
     vitals: Vitals,
     _lock: data_dir::Guard,
 }
@@ -228,6 +231,7 @@ impl Server {
         let node = self.node.clone();
         let closed = spawn_blocking(move || {
             let saved = node.save(SavedImages::save_and_seal);
+            node.recorders.iter().for_each(|recorder| recorder.stop(saved.is_ok()));
             for vpn in node.broker.vpns() {
                 vpn.close();
                 vpn.publish_events(clock::now());
@@ -277,7 +281,8 @@ impl Node {
         let spill = settings.data_dir.join("spill");
         let files =
             Folder::emptied(spill.clone()).with_context(|| format!("cannot clear {spill:?}"))?;
-        let (mut vpns, mut saved) = (Vec::new(), Vec::new());
+        let (mut vpns, mut saved, mut recorders) = (Vec::new(), Vec::new(), Vec::new());
+        let vitals = Vitals::default();
         for (name, vpn) in &settings.vpns {
             let folder = folder_of(&settings.data_dir, name);
             data_dir::create_private_dir(&folder)
@@ -285,15 +290,16 @@ impl Node {
             let caches = caches::build(vpn, plugins, &resources.pools)?;
             let vpn = Vpn::open(name, vpn, caches, &folder.join("journal"), resources.clone())?;
             saved.push(SavedImages::load(vpn.clone(), folder.join("images"))?);
+            recorders.extend(Recorder::start_all(&vpn, &folder.join("history"), &vitals)?);
             vpns.push(vpn);
         }
         let (spiller, store) =
             (resources.spiller.clone(), SpillStore::new(Box::new(files), resources.disk.clone()));
-        let vitals = Vitals::default();
         vitals.spawn_thread("spill", move || spiller.run(store))?;
         Ok(Self {
             broker: Arc::new(Broker::new(resources, vpns, settings)),
             saved,
+            recorders,
             vitals,
             _lock: lock,
         })

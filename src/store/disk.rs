@@ -1,24 +1,26 @@
-//! `max_disk`: the space that spill queues and journals share.
+//! `max_disk`: the space that spill queues, journals and history share.
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::settings::{GIB, MIB};
 
-/// Who wants space. Spill is refused first, so that durable data finds room.
+/// Who wants space. Spill and history give way, so that durable data finds room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Use {
     Spill,
     Durable,
+    History,
 }
 
 #[derive(Debug)]
 pub struct DiskBudget {
     dir: PathBuf,
     limit: Option<u64>,
-    used: [AtomicU64; 2],
-    /// Free space that durable data lately found wanting.
+    used: [AtomicU64; 3],
+    /// Free space that durable data lately found wanting, for spill to give up and for history.
     shortfall: AtomicU64,
+    history_shortfall: AtomicU64,
 }
 
 /// A file system's bytes.
@@ -30,15 +32,17 @@ struct Space {
 
 impl DiskBudget {
     pub fn new(dir: PathBuf, limit: Option<u64>) -> Self {
-        Self { dir, limit, used: Default::default(), shortfall: AtomicU64::new(0) }
+        let (used, shortfall, history_shortfall) = Default::default();
+        Self { dir, limit, used, shortfall, history_shortfall }
     }
 
     /// Whether `bytes` more may be written. This asks the file system, so it is for disk threads.
     pub fn has_room(&self, user: Use, bytes: u64) -> bool {
         let durable = self.used(Use::Durable) + bytes;
         let within_limit = self.limit.is_none_or(|limit| match user {
-            Use::Spill => durable + self.used(Use::Spill) <= limit - limit / 10,
+            Use::Spill => self.total() + bytes <= limit - limit / 10,
             Use::Durable => durable <= limit,
+            Use::History => self.history_past_limit(bytes) == 0,
         });
         within_limit && self.space().is_none_or(|space| self.fits(space, user, bytes))
     }
@@ -65,24 +69,41 @@ impl DiskBudget {
         match user {
             Use::Spill => space.free >= (space.size / 10).min(GIB) + bytes,
             Use::Durable => self.durable_room(space, bytes) >= bytes,
+            Use::History => space.free >= (space.size / 5).min(2 * GIB) + bytes,
         }
     }
 
     fn durable_room(&self, Space { size, free }: Space, wanted: u64) -> u64 {
         // Spill starts to give way before durable data has to be refused.
         let spare = (size / 20).min(128 * MIB);
-        self.shortfall.fetch_max((spare + spare / 2 + wanted).saturating_sub(free), Relaxed);
+        let shortfall = (spare + spare / 2 + wanted).saturating_sub(free);
+        self.shortfall.fetch_max(shortfall, Relaxed);
+        self.history_shortfall.fetch_max(shortfall, Relaxed);
         free.saturating_sub(spare)
     }
 
     /// Bytes that spill must give up because durable data has grown into its space.
     pub fn take_spill_excess(&self) -> u64 {
-        let total = self.used(Use::Spill) + self.used(Use::Durable);
-        let past_limit = self.limit.map_or(0, |limit| total.saturating_sub(limit));
+        let past_limit = self.limit.map_or(0, |limit| self.total().saturating_sub(limit));
         past_limit.max(self.shortfall.swap(0, Relaxed)).min(self.used(Use::Spill))
     }
 
-    /// The largest spill file that still lets space come back in useful steps.
+    /// Bytes that history must give up before it takes `wanted` more.
+    pub fn take_history_excess(&self, wanted: u64) -> u64 {
+        self.history_past_limit(wanted).max(self.history_shortfall.swap(0, Relaxed))
+    }
+
+    /// History and durable data leave a quarter of the limit to spill, which never displaces history.
+    fn history_past_limit(&self, wanted: u64) -> u64 {
+        let both = self.used(Use::History) + self.used(Use::Durable) + wanted;
+        self.limit.map_or(0, |limit| both.saturating_sub(limit - limit / 4))
+    }
+
+    fn total(&self) -> u64 {
+        self.used.iter().map(|used| used.load(Relaxed)).sum()
+    }
+
+    /// The largest file that still lets space come back in useful steps.
     pub fn segment_limit(&self) -> u64 {
         self.limit.map_or(u64::MAX, |limit| limit / 32)
     }

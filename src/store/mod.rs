@@ -1,7 +1,8 @@
-//! What lives on disk: spill queues, the journal and saved images.
+//! What lives on disk: spill queues, the journal, saved images and history.
 
 pub mod data_dir;
 pub mod disk;
+pub mod history;
 pub mod images;
 pub mod journal;
 pub mod spill;

@@ -10,6 +10,7 @@ mod config;
 mod durable;
 mod flow;
 mod harm;
+mod history;
 mod http;
 mod jms;
 mod nats;

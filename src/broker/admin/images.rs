@@ -69,14 +69,13 @@ impl Admin {
         view: Option<&View>,
         subject: &str,
         format: Option<Encoding>,
-    ) -> Result<(ImageReport, Vec<u8>), Refusal> {
+    ) -> Result<Option<Renderings>, Refusal> {
         Self::check_pattern(&self.account, subject)?;
-        let served = self.with_image(subject.as_bytes(), |cache, image| {
+        Ok(self.with_image(subject.as_bytes(), |cache, image| {
             let mut made = Renderings::default();
             made.image_in(view, cache, image, Serving { format, as_recap: false });
-            (image_report(cache, image), made.payloads)
-        });
-        served.ok_or(Refusal::NotFound("image"))
+            made
+        }))
     }
 
     /// Removes the images that match, as a DELETE would. Walks the caches.

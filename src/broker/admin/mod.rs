@@ -1,6 +1,7 @@
 //! Reports and actions for operators, held to the caller's rights. Those that walk the caches or
 //! wait for the disk must be called off the routing threads.
 
+mod history;
 mod images;
 pub(super) mod operations;
 mod sessions;

@@ -2,11 +2,11 @@
 
 use super::Admin;
 use crate::broker::monitor::Counter;
-use crate::broker::report::{CacheReport, Stats};
+use crate::broker::report::{CacheReport, HistoryReport, Stats};
 use crate::cache::Cache;
-use crate::clock;
 use crate::store::disk::Use;
 use crate::store::journal;
+use crate::{clock, moment};
 
 type Pick = fn(&journal::Stats) -> u64;
 
@@ -53,7 +53,7 @@ impl Admin {
             .iter()
             .map(|&(counter, name, _)| (name.into(), vpn.monitor().count(counter)));
         let mut added = vpn.caches().added_patterns();
-        let mut cache = |cache: &Cache| CacheReport {
+        let mut cache = |(number, cache): (usize, &Cache)| CacheReport {
             name: cache.name.clone(),
             patterns: [cache.settings.subjects.clone(), std::mem::take(&mut added)].concat(),
             subjects: cache.subjects(),
@@ -61,6 +61,15 @@ impl Admin {
             bytes: cache.bytes(),
             max_subjects: cache.settings.max_subjects,
             max_memory: cache.settings.max_memory,
+            history: vpn.history_of(number).map(|history| {
+                let snapshot = history.snapshot(clock::micros());
+                HistoryReport {
+                    from: snapshot.kept_from().map(moment::text),
+                    bytes: history.disk_bytes(),
+                    max_disk: cache.settings.history_max_disk,
+                    recording: !snapshot.is_stopped(),
+                }
+            }),
         };
         Stats {
             node: resources.node_name.clone(),
@@ -87,7 +96,7 @@ impl Admin {
             spill_bytes: resources.disk.used(Use::Spill),
             durable_bytes: resources.disk.used(Use::Durable),
             max_disk: resources.limits.max_disk,
-            caches: vpn.caches().all.iter().map(&mut cache).collect(),
+            caches: vpn.caches().all.iter().enumerate().map(&mut cache).collect(),
             counters: own.chain(journal).collect(),
             events: vpn.monitor().event_totals(),
             limits: vpn.monitor().limit_totals(),

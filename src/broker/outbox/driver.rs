@@ -467,7 +467,10 @@ impl Outbox {
         let none = Sessions::new(self.subscriber.clone(), &sessions.shared_backlog.rules);
         let old = std::mem::replace(&mut *sessions, none);
         drop(sessions);
-        drop(old);
+        old.slab
+            .iter()
+            .filter_map(|(_, session)| session.stream.replay())
+            .for_each(|replay| replay.notify_one());
     }
 
     #[inline]

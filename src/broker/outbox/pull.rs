@@ -455,12 +455,8 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
         if !self.allows(session, &record) {
             return Ok(());
         }
-        let subject = subject::text(record.message.subject);
-        let event = match record.message.payload {
-            [] => Event::Ok { subject },
-            reason => Event::Suspect { subject, reason: subject::text(reason) },
-        };
-        self.event(slot, session, &event)
+        let Message { subject, payload: reason, .. } = record.message;
+        self.event(slot, session, &Event::mark(subject::text(subject), reason))
     }
 
     fn loss(&mut self, slot: u32, session: &mut SessionState, dropped: u64) -> Step {
@@ -482,9 +478,11 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
     }
 
     /// An event's place counts messages only. So `end-of-images` waits for any marks that are next
-    /// in the backlog: they may be about subjects that had no image to send.
+    /// in the backlog: they may be about subjects that had no image to send. History's ends wait likewise.
     fn notices_before_marks(&mut self, slot: u32, session: &mut SessionState) -> Step {
-        self.notices_while(slot, session, |event| !matches!(event, Event::EndOfImages { .. }))
+        self.notices_while(slot, session, |event| {
+            !matches!(event, Event::EndOfImages { .. } | Event::EndOfHistory { .. } | Event::Live)
+        })
     }
 
     fn notices_while(
@@ -514,7 +512,7 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
     #[inline]
     fn mended(&mut self, slot: u32, session: &mut SessionState) -> Step {
         let stream = &mut session.stream;
-        if !stream.awaits_mended || session.owed.has_losses() {
+        if !stream.awaits_mended || session.owed.has_losses() || stream.replay().is_some() {
             return Ok(());
         }
         if stream.passed.messages < stream.extras().mended_after {

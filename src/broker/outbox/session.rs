@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use tokio::sync::Notify;
+
 use super::feed::DurableFeed;
 use super::share::{Count, Share};
 use super::window::Window;
@@ -102,6 +104,8 @@ pub struct Extras {
     pub timer: Option<Millis>,
     pub upstream: Option<Arc<dyn Upstream>>,
     pub durable: Option<Box<DurableFeed>>,
+    /// Until the session is live, history fills it. This tells that there may be room for more.
+    pub replay: Option<Arc<Notify>>,
 }
 
 impl Extras {
@@ -112,6 +116,7 @@ impl Extras {
             && self.timer.is_none()
             && self.upstream.is_none()
             && self.durable.is_none()
+            && self.replay.is_none()
     }
 }
 
@@ -154,6 +159,10 @@ impl Stream {
     pub fn deliveries_left(&self) -> u64 {
         let limit = self.extras.as_ref().and_then(|extras| extras.delivery_limit);
         limit.map_or(u64::MAX, |limit| limit.saturating_sub(self.delivered))
+    }
+
+    pub fn replay(&self) -> Option<&Arc<Notify>> {
+        self.extras.as_ref()?.replay.as_ref()
     }
 
     pub fn is_durable(&self) -> bool {

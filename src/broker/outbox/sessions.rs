@@ -106,7 +106,10 @@ impl Sessions {
         let slot = self.slab.insert(SessionState {
             id,
             tag,
-            owed: Owed::new(pattern, terms.options.images.is_some()),
+            owed: Owed::new(
+                pattern,
+                terms.options.images.is_some() && terms.options.from.is_none(),
+            ),
             stream: Stream { must_start, uses_shared_backlog: shares, ..Stream::new(&terms) },
             terms,
             charged: 0,
@@ -137,6 +140,7 @@ impl Sessions {
         let closed =
             Stream { is_closed: true, delivered: session.stream.delivered, ..Stream::default() };
         let old = std::mem::replace(&mut session.stream, closed);
+        old.replay().inspect(|replay| replay.notify_one());
         session.owed.reset(false);
         if let Some(event) = last_word {
             session.stream.notify(event);
@@ -459,6 +463,7 @@ impl Sessions {
             self.slab.get_mut(key.slot as usize).filter(|session| session.id == { key.id });
         let Some(session) = session else { return Stop::Waiting };
         let stop = Pull::new(&self.subscriber, take).session(key.slot, session, now);
+        session.stream.replay().inspect(|replay| replay.notify_one());
         if session.stream.deliveries_left() == 0 {
             let tag = session.tag.clone();
             self.note_spent(tag);

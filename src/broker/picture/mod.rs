@@ -18,14 +18,14 @@ mod sink;
 mod slots;
 mod viewing;
 
-pub use self::change::{Cached, Change, Place, may_conflate};
+pub use self::change::{Cached, Change, Form, Place, may_conflate};
 pub use self::images::{Serve, Task};
 pub use self::owed::Owed;
 pub use self::renderings::Renderings;
 pub use self::sink::Sink;
 pub use self::viewing::{Trace, Viewing};
 
-use self::change::{Form, Telling};
+use self::change::Telling;
 use self::conflate::Candidate;
 use self::delta::Update;
 use self::owed::{Found, Gate};

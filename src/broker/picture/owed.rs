@@ -87,6 +87,11 @@ impl Owed {
         *self = Self { lens, ..Self::new(&self.pattern, rejoin && self.keeps_picture) };
     }
 
+    /// From now on a loss is made up for. Until now, history has kept the subscriber's picture.
+    pub fn keep_picture(&mut self) {
+        self.keeps_picture = true;
+    }
+
     /// Whether every change goes straight into the queue.
     #[inline]
     pub fn is_nothing(&self) -> bool {

@@ -5,6 +5,7 @@ mod fanout;
 mod lines;
 pub mod ordering;
 mod recaps;
+mod recording;
 mod reply;
 mod routes;
 mod subscription;
@@ -24,6 +25,7 @@ pub use self::subscription::{Group, Subscription, Way};
 
 use self::fanout::Fanout;
 use self::lines::Line;
+use self::recording::Recorder;
 use super::headers::Instructions;
 use super::monitor::Counter;
 use super::order::{Published, Shape, Verdict};
@@ -40,6 +42,7 @@ use crate::cache::{
 };
 use crate::clock::Millis;
 use crate::market::Encoding;
+use crate::market::dictionary::Dictionary;
 use crate::market::header::MsgType;
 use crate::{short, subject};
 
@@ -108,6 +111,7 @@ pub struct Router<'a> {
     to_ask: Vec<(Box<[u8]>, &'static str)>,
     /// Some message has been shown to a cache.
     pub(super) has_fed: bool,
+    recorder: Recorder,
 }
 
 impl Routing {
@@ -151,6 +155,7 @@ impl Routing {
             deciding_len: 0,
             to_ask: Vec::new(),
             has_fed: false,
+            recorder: Recorder::default(),
         };
         let result = act(&mut router);
         let touched = router.finish();
@@ -277,20 +282,11 @@ impl<'a> Router<'a> {
         let shared = &*routing.shared;
         let subject = message.subject;
         let now = fanout.touched.now;
-        let change = |dictionary, decoded, cached| Change {
-            subject,
-            message: Some(*message),
-            decoded,
-            dictionary,
-            persistent: instructions.persistent,
-
-            cached,
-            now,
-        };
         let Some(number) = self.cache else {
             let decoded =
                 read_for(&fanout.audience, message, &shared.dictionary, &mut scratch.packed);
-            let change = change(&shared.dictionary, decoded.as_ref(), None);
+            let change =
+                change_of(message, instructions, now, &shared.dictionary, decoded.as_ref(), None);
             return fanout.offer(None, &change, &mut scratch.made);
         };
         self.has_fed = true;
@@ -352,6 +348,13 @@ impl<'a> Router<'a> {
             }
             follow_up(routing, fanout, &mut self.to_ask, &mut locked, subject, &outcome);
         }
+        if let Some(history) = shared.history_of(number) {
+            let cached = cached(number, &locked, &outcome, encoding);
+            let decoded = read.decoded.as_ref().ok();
+            let change =
+                change_of(message, instructions, now, read.dictionary, decoded, Some(cached));
+            self.recorder.record(history, &change, Some(decision), &mut scratch.made);
+        }
         if !fanout.audience.takes_changes() {
             return true;
         }
@@ -367,7 +370,8 @@ impl<'a> Router<'a> {
             decoded => decoded.as_ref().ok(),
         };
         let cached = cached(number, &locked, &outcome, encoding);
-        fanout.offer(None, &change(read.dictionary, decoded, Some(cached)), &mut scratch.made)
+        let change = change_of(message, instructions, now, read.dictionary, decoded, Some(cached));
+        fanout.offer(None, &change, &mut scratch.made)
     }
 
     /// Marks an image suspect, and tells those who hold it.
@@ -477,6 +481,9 @@ impl<'a> Router<'a> {
             cached: Some(cached(cache_number, locked, &outcome, encoding)),
             now: fanout.touched.now,
         };
+        if let Some(history) = routing.shared.history_of(cache_number) {
+            self.recorder.record(history, &change, None, &mut scratch.made);
+        }
         fanout.offer(Some(&audience), &change, &mut scratch.made);
     }
 
@@ -542,6 +549,26 @@ impl<'a> Router<'a> {
     }
 }
 
+#[inline(always)]
+fn change_of<'a>(
+    message: &Message<'a>,
+    Instructions { persistent, .. }: Instructions,
+    now: Millis,
+    dictionary: &'a Arc<Dictionary>,
+    decoded: Option<&'a Decoded<'a>>,
+    cached: Option<Cached<'a>>,
+) -> Change<'a> {
+    Change {
+        subject: message.subject,
+        message: Some(*message),
+        decoded,
+        dictionary,
+        persistent,
+        cached,
+        now,
+    }
+}
+
 fn cached<'a>(
     number: usize,
     locked: &'a Locked<'_>,
@@ -561,7 +588,7 @@ fn cached<'a>(
 fn read_for<'a>(
     audience: &Audience<'_>,
     message: &Message<'_>,
-    dictionary: &crate::market::dictionary::Dictionary,
+    dictionary: &Dictionary,
     packed: &'a mut Vec<u8>,
 ) -> Option<Decoded<'a>> {
     let is_wanted = audience.reads_fields();

@@ -12,6 +12,7 @@ use super::subscription::{Subscription, Way};
 use super::viewers::Viewers;
 use crate::broker::outbox::Session;
 use crate::broker::reserved::RECAP_PREFIX;
+use crate::market::view::Lens;
 use crate::trie::Trie;
 use crate::{short, subject};
 
@@ -199,6 +200,17 @@ impl Routes {
 
     /// Adds a subscription of a session, in the way that its options call for.
     pub fn add_for(&mut self, subscription: &Arc<Subscription>, session: &Session) {
+        self.add_with_lens(subscription, session, None);
+    }
+
+    /// As [`Self::add_for`]. A session whose picture is from `lens` goes on with that, and not with
+    /// the lens of others who hold the same view.
+    pub fn add_with_lens(
+        &mut self,
+        subscription: &Arc<Subscription>,
+        session: &Session,
+        lens: Option<Arc<Lens>>,
+    ) {
         let options = session.options();
         let suits_channel = !subject::is_literal(&subscription.pattern)
             && !subscription.is_restricted.load(Relaxed)
@@ -210,10 +222,13 @@ impl Routes {
             join_channel(&mut node.lists().channels, subscription, session, run_size);
         } else if let Some(view) = &options.view {
             let views = &mut node.lists().views;
-            let number = views.iter().position(|known| known.suits(options)).unwrap_or_else(|| {
+            let known =
+                views.iter().position(|known| known.suits(options)).filter(|_| lens.is_none());
+            let number = known.unwrap_or_else(|| {
                 let memory = &subscription.outbox.subscriber.shared.memory;
+                let lens = lens.unwrap_or_else(|| options.new_lens(view));
                 views.reserve_exact(usize::from(views.is_empty()));
-                views.push(Viewers::new(view, options.images, memory));
+                views.push(Viewers::new(lens, options.images, memory));
                 views.len() - 1
             });
             let Viewers { lens, members, .. } = &mut views[number];

@@ -11,7 +11,7 @@ use super::channel::Channel;
 use super::subscription::Subscription;
 use crate::broker::memory::{Charge, Memory};
 use crate::broker::options::{Images, Options};
-use crate::market::view::{Lens, View};
+use crate::market::view::Lens;
 
 /// A lens that takes less is part of what any subscription costs, and is not charged.
 const FREE_BYTES: usize = 256;
@@ -34,14 +34,13 @@ pub struct Members {
 }
 
 impl Viewers {
-    pub fn new(view: &Arc<View>, images: Option<Images>, memory: &Arc<Memory>) -> Self {
+    pub fn new(lens: Arc<Lens>, images: Option<Images>, memory: &Arc<Memory>) -> Self {
         let members = Members {
             channels: Vec::new(),
             others: SmallVec::new(),
             charge: Mutex::new(Charge::new(memory)),
             charged: AtomicUsize::new(0),
         };
-        let lens = Arc::new(Lens::new(view.clone(), images == Some(Images::Full)));
         Self { lens, images, members: Box::new(members) }
     }
 

@@ -31,6 +31,7 @@ pub struct Checker {
     /// A loss has been told, and `mended` has not.
     is_mending: bool,
     ends_of_images: u32,
+    has_gone_live: bool,
     /// Without images: how far the feed's messages have been delivered or told as lost.
     position: usize,
 }
@@ -61,6 +62,7 @@ impl Checker {
             return assert_eq!(self.next_published(feed), None, "{context}");
         }
         assert_eq!((self.ends_of_images, self.is_mending), (1, false), "{context}");
+        assert_eq!(self.has_gone_live, self.kind.contains("from="), "{context}");
         let search = ImageSearch { pattern: Some(self.pattern.clone()), ..ImageSearch::default() };
         let reports = admin.images(&search).unwrap().images;
         let suspect = reports.iter().filter(|report| report.suspect.is_some());
@@ -70,7 +72,7 @@ impl Checker {
         let exact = |seq: u64| (!self.view.leaves_updates_out()).then_some(seq);
         let cached = reports.into_iter().filter_map(|report| {
             let mut state = State::new();
-            let (_, payload) = admin.image_in(None, &report.subject, None).unwrap();
+            let payload = admin.image_in(None, &report.subject, None).unwrap().unwrap().payloads;
             apply(&mut state, &serde_json::from_slice(&payload).unwrap());
             let shown = self.view.of(&report.subject, &state)?;
             Some((report.subject, exact(report.seq.unwrap()), shown))
@@ -90,6 +92,13 @@ impl Checker {
         if self.is_live() {
             return assert_eq!(Some(&*subject::text(message.payload)), self.next_published(feed));
         }
+        let is_past = self.kind.contains("from=") && !self.has_gone_live;
+        assert_eq!(
+            headers::get(message.headers, "Tickwell-Time").is_some(),
+            is_past,
+            "{}",
+            self.kind
+        );
         let subject = subject::text(message.subject).into_owned();
         match headers::get(message.headers, "Tickwell-Cache") {
             Some("ok") => _ = self.suspect.remove(&subject),
@@ -108,6 +117,7 @@ impl Checker {
         assert_ne!(std::mem::replace(&mut self.has_started, true), is_start, "{event:?}");
         match event {
             Event::Start { .. } => {}
+            Event::Live => assert!(!std::mem::replace(&mut self.has_gone_live, true)),
             Event::EndOfImages { .. } => self.ends_of_images += 1,
             &Event::Loss { dropped } if self.is_live() => {
                 assert!((0..dropped).all(|_| self.next_published(feed).is_some()));

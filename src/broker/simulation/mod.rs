@@ -9,6 +9,7 @@ mod checker;
 mod disk;
 mod feed;
 mod orders;
+mod past;
 mod subscriber;
 mod view;
 mod world;
@@ -59,7 +60,7 @@ fn simulate(conditions: &Conditions) -> Totals {
 
 fn with_flow(flow: Flow) -> Conditions {
     let max_buffer_memory = Limits::default().max_buffer_memory;
-    Conditions { flow, max_buffer_memory, fault_rate: 0, kinds: KINDS }
+    Conditions { flow, max_buffer_memory, fault_rate: 0, kinds: KINDS, has_history: false }
 }
 
 fn small_queue() -> Flow {
@@ -81,6 +82,12 @@ fn with_room_on_disk_nothing_is_lost() {
     let totals = simulate(&with_flow(Flow::default()));
     assert!(totals.spilled > 0 && totals.conflated > 0 && totals.orders > 0, "{totals:?}");
     assert!(totals.restarts > 0 && totals.dropped == 0, "{totals:?}");
+}
+
+#[test]
+fn those_who_join_from_random_times_find_no_gap_and_no_duplicate() {
+    let totals = simulate(&Conditions { has_history: true, ..with_flow(Flow::default()) });
+    assert!(totals.caught_up > 50 && totals.dropped == 0, "{totals:?}");
 }
 
 #[test]

@@ -10,13 +10,14 @@ use tempfile::TempDir;
 use super::disk::{Disk, FaultyFiles};
 use super::feed::Feed;
 use super::orders::Orders;
+use super::past::Past;
 use super::subscriber::Subscriber;
 use crate::broker::admin::Admin;
 use crate::broker::pause::Pause;
 use crate::broker::upkeep::Upkeep;
 use crate::broker::{Account, Client, Counter, Hello, Import, Message, Resources, Tag, Vpn};
 use crate::cache::{Cache, Caches, Position, Reason, SavedImage};
-use crate::clock::Millis;
+use crate::clock::{self, MILLISECOND, Millis};
 use crate::settings::{self, Flow, Limits, Settings};
 use crate::store::disk::Use;
 use crate::store::spill::SpillStore;
@@ -33,6 +34,8 @@ pub struct Conditions {
     pub fault_rate: u32,
     /// The options that subscribers choose from.
     pub kinds: &'static [&'static str],
+    /// The cache keeps history, and most of those who take images begin there.
+    pub has_history: bool,
 }
 
 /// How often things happened, so that a test can tell that it has tried them.
@@ -44,6 +47,8 @@ pub struct Totals {
     pub publisher_waits: u64,
     pub restarts: u64,
     pub orders: u64,
+    /// Subscriptions that began in history and went live.
+    pub caught_up: u64,
 }
 
 /// What a restart replaces.
@@ -55,6 +60,7 @@ struct Node {
     /// The publisher's wait, and when it began.
     pause: Option<(Pause, Millis)>,
     subscribers: Vec<Subscriber>,
+    past: Option<Past>,
 }
 
 pub struct World<'a> {
@@ -72,14 +78,19 @@ pub struct World<'a> {
 }
 
 impl Node {
-    fn start(flow: &Flow, folder: &TempDir, resources: &Arc<Resources>, now: Millis) -> Self {
+    fn start(
+        conditions: &Conditions,
+        folder: &TempDir,
+        resources: &Arc<Resources>,
+        now: Millis,
+    ) -> Self {
         let cache = settings::Cache {
             stale_after: Duration::from_millis(60),
             lifetime: Duration::from_millis(150),
             ..Default::default()
         };
         let caches = Caches::new(vec![Cache::standard(cache)]);
-        let settings = settings::Vpn { flow: flow.clone(), ..Default::default() };
+        let settings = settings::Vpn { flow: conditions.flow.clone(), ..Default::default() };
         let vpn =
             Vpn::open("default", &settings, caches, folder.path(), resources.clone()).unwrap();
         Self {
@@ -88,6 +99,7 @@ impl Node {
             publisher: feed_handler(&vpn, now),
             pause: None,
             subscribers: Vec::new(),
+            past: conditions.has_history.then(|| Past::start(&vpn)),
             vpn,
         }
     }
@@ -106,6 +118,7 @@ impl<'a> World<'a> {
     pub fn new(seed: u64, conditions: Conditions, totals: &'a mut Totals) -> Self {
         let mut random = Rng::with_seed(seed);
         let now = 1_000_000;
+        clock::pretend(now * MILLISECOND);
         let folder = tempfile::tempdir().unwrap();
         let limits =
             Limits { max_buffer_memory: conditions.max_buffer_memory, ..Limits::default() };
@@ -117,7 +130,7 @@ impl<'a> World<'a> {
         let disk =
             Arc::new(Mutex::new(Disk { fault_rate: conditions.fault_rate, ..Disk::default() }));
         let files = Box::new(FaultyFiles(disk.clone(), random.fork()));
-        let node = Node::start(&conditions.flow, &folder, &resources, now);
+        let node = Node::start(&conditions, &folder, &resources, now);
         Self {
             store: SpillStore::new(files, resources.disk.clone()),
             feed: Feed::new(random.fork()),
@@ -156,6 +169,10 @@ impl<'a> World<'a> {
 
     fn step(&mut self) {
         self.now += self.random.u64(..3);
+        clock::pretend(self.now * MILLISECOND);
+        if let Some(past) = &mut self.node.past {
+            self.totals.caught_up += past.step(&self.node.vpn, &mut self.random);
+        }
         let Self { random, node, feed, .. } = self;
         let now = self.now;
         // Those at the end of the list are hardly ever chosen.
@@ -169,8 +186,9 @@ impl<'a> World<'a> {
             (30..40, Some(subscriber)) => {
                 subscriber.unsubscribe_any(random, now);
                 let subject = random.choice(Vec::from_iter(Feed::subjects())).unwrap();
+                let kind = random.choice(self.conditions.kinds).unwrap();
                 subscriber.subscribe(
-                    random.choice(self.conditions.kinds).unwrap(),
+                    &Past::vary(node.past.as_ref(), kind, random),
                     &subject,
                     now,
                     feed,
@@ -197,7 +215,8 @@ impl<'a> World<'a> {
         };
         let mut kind = self.random.choice(self.conditions.kinds).unwrap();
         for pattern in patterns {
-            subscriber.subscribe(kind, &pattern, self.now, &self.feed);
+            let varied = Past::vary(self.node.past.as_ref(), kind, &mut self.random);
+            subscriber.subscribe(&varied, &pattern, self.now, &self.feed);
             if self.random.u8(..4) == 0 {
                 kind = self.random.choice(self.conditions.kinds).unwrap();
             }
@@ -233,7 +252,7 @@ impl<'a> World<'a> {
         let mut records = Vec::new();
         self.node.vpn.export(Position::default(), usize::MAX, |_, _| true, &mut records);
         self.stop_node();
-        self.node = Node::start(&self.conditions.flow, &self.folder, &self.resources, self.now);
+        self.node = Node::start(&self.conditions, &self.folder, &self.resources, self.now);
         let how = Import { mark: Some(Reason::Restart), replace: false };
         for image in SavedImage::read_all(&records).unwrap() {
             assert!(self.node.vpn.maintain(self.now, |router| router.import(&image, how)).unwrap());
@@ -244,6 +263,8 @@ impl<'a> World<'a> {
     fn stop_node(&mut self) {
         self.orders.disconnect();
         self.node.subscribers.clear();
+        self.node.past = None;
+        self.node.vpn.new_replays.lock().clear();
         self.node.vpn.close();
         let count = |counter| self.node.vpn.monitor().count(counter);
         self.totals.spilled += count(Counter::Spilled);
@@ -258,6 +279,9 @@ impl<'a> World<'a> {
         while quiet_rounds < 2 {
             self.now += 100;
             let mut is_busy = self.resources.spiller.step(&mut self.store);
+            if let Some(past) = &mut self.node.past {
+                is_busy |= past.step_all(&self.node.vpn, &mut self.totals.caught_up);
+            }
             is_busy |= self.node.publisher.connection().outbox.pull_all(self.now, |_| true);
             for subscriber in &mut self.node.subscribers {
                 is_busy |= subscriber.read(50, self.now, &self.feed);

@@ -66,9 +66,19 @@ fn summary(stats: &report::Stats) -> String {
 fn caches(stats: &report::Stats) -> String {
     let rows = stats.caches.iter().map(|cache| {
         let (name, patterns) = (cache.name.clone(), cache.patterns.join(" "));
-        vec![name, patterns, count(cache.subjects), count(cache.suspect), size(cache.bytes)]
+        let history = cache.history.as_ref().map_or("off".into(), |history| {
+            format!("{}{}", if history.recording { "" } else { "STOPPED at " }, size(history.bytes))
+        });
+        vec![
+            name,
+            patterns,
+            count(cache.subjects),
+            count(cache.suspect),
+            size(cache.bytes),
+            history,
+        ]
     });
-    table(&["CACHE", "PATTERNS", "SUBJECTS", "SUSPECT", "MEMORY"], 2, rows)
+    table(&["CACHE", "PATTERNS", "SUBJECTS", "SUSPECT", "MEMORY", "HISTORY"], 2, rows)
 }
 
 fn session_table(sessions: &[SessionReport], shown: usize) -> String {

@@ -36,6 +36,7 @@ const OPENS: [(&str, i64); 8] = [
 ];
 /// Each instrument changes once a tick, which fills the default session buffer in under 10 s.
 const TICK: Duration = Duration::from_millis(8);
+const HISTORY: Duration = Duration::from_secs(3600);
 /// The story repeats: the subscriber stalls, the feed drops a message and recaps late, and the
 /// subscriber catches up.
 const STORY: Duration = Duration::from_secs(45);
@@ -55,6 +56,9 @@ pub fn confine(settings: &mut Settings, scratch: &Path) -> Result<()> {
     if !cached.any(|pattern| subject::overlap(pattern.as_bytes(), SUBJECTS.as_bytes())) {
         let empty = Cache { subjects: Vec::new(), ..Cache::default() };
         caches.entry("demo".into()).or_insert(empty).subjects.push(SUBJECTS.into());
+    }
+    for cache in caches.values_mut().filter(|cache| cache.history.is_zero()) {
+        cache.history = HISTORY;
     }
     Ok(())
 }
@@ -79,6 +83,8 @@ fn guide(url: &str, http: Option<SocketAddr>) -> String {
         ("get md.demo.ALDER.book", "an order book"),
         ("get md.demo.ALDER", "a quote"),
         ("sub --image --interval 1s md.demo.ALDER", "join late: the image, then updates"),
+        ("get --at -5s md.demo.ALDER.book", "the book as it was"),
+        ("history -n 5 md.demo.ALDER", "the last messages"),
         ("stats", "watch the slow subscriber spill"),
     ];
     let width = tries.iter().map(|(command, _)| command.len()).max().unwrap_or(0) + server.len();
@@ -86,7 +92,7 @@ fn guide(url: &str, http: Option<SocketAddr>) -> String {
         format!("  {program} {:width$}  # {what}\n", format!("{command}{server}"))
     });
     format!(
-        "\nThis is a SIMULATED market: the symbols and prices are made up, and nothing is kept.\n\
+        "\nThis is a SIMULATED market: the symbols and prices are made up, and nothing outlasts this run.\n\
          Every {} s a subscriber stalls, spills to disk and catches up, and the feed loses a\n\
          message, which makes md.demo.ALDER.book suspect until its recap.\n\n\
          {}Try, in another terminal:\n{}",

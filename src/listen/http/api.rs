@@ -20,9 +20,11 @@ use crate::broker::report::{
     DurableReport, EventReport, Health, ImageReport, ImageSearch, InstanceReport, PoolsReport,
     Retried, SessionReport, Stats,
 };
-use crate::broker::{Account, Refusal};
+use crate::broker::{Account, Refusal, headers};
+use crate::cache::Serving;
 use crate::market::Encoding;
 use crate::market::view::View;
+use crate::moment::Moment;
 
 type Answer<T> = Result<Json<T>, ApiError>;
 
@@ -35,6 +37,7 @@ pub fn routes() -> Router<Arc<Site>> {
         .route("/sessions/{id}", delete(close_session))
         .route("/images", get(images))
         .route("/images/{*subject}", get(image).delete(delete_images))
+        .route("/history/{*subject}", get(super::history::messages))
         .route("/recaps/{*subject}", post(recap))
         .route("/durables", get(durables))
         .route("/durables/{*name}", delete(delete_durable))
@@ -49,7 +52,7 @@ pub fn routes() -> Router<Arc<Site>> {
 #[openapi(
     info(title = "Tickwell", description = "Each answer covers the caller's VPN and rights."),
     paths(
-        health, stats, user, sessions, close_session, images, image, delete_images, recap, durables,
+        health, stats, user, sessions, close_session, images, image, delete_images, super::history::messages, recap, durables,
         delete_durable, retry_dead_letters, instances, events, pools
     ),
     components(schemas(ApiError)),
@@ -96,7 +99,7 @@ impl FromRequestParts<Arc<Site>> for Caller {
 }
 
 impl Caller {
-    fn admin(&self) -> Admin {
+    pub fn admin(&self) -> Admin {
         Admin::new(self.site.context.broker.vpn_of(&self.account).clone(), self.account.clone())
     }
 
@@ -204,6 +207,9 @@ struct ViewQuery {
     fields: Option<String>,
     /// Only a book's best levels, this many a side.
     depth: Option<usize>,
+    /// As it was at this time: RFC 3339, Unix milliseconds, or a time ago such as `-5m`.
+    #[param(value_type = Option<String>)]
+    at: Option<Moment>,
 }
 
 impl ViewQuery {
@@ -221,30 +227,37 @@ impl ViewQuery {
     responses((status = 200, body = Object, description = "The image's fields", headers(
         ("Tickwell-Cache" = String, description = "`ok` or `suspect`"),
         ("Tickwell-Reason" = String, description = "Why it is suspect"),
+        ("Tickwell-Time" = String, description = "With `at`, the time that it is of"),
     ))))]
 async fn image(
     caller: Caller,
     Path(subject): Path<String>,
     Query(asked): Query<ViewQuery>,
 ) -> Result<Response, ApiError> {
-    let found = caller.ask(move |admin| {
-        match admin.image_in(asked.view()?.as_deref(), &subject, Some(Encoding::Json)) {
-            Err(Refusal::NotFound(_)) => Ok(None),
-            other => other.map(Some),
+    let view = asked.view()?;
+    let found = match asked.at {
+        Some(at) => {
+            let past = caller.admin().image_at(subject.as_bytes(), at).await?;
+            past.serve(view.as_deref(), Serving { format: Some(Encoding::Json), as_recap: false })
         }
-    });
-    let Some((report, payload)) = found.await? else {
+        None => {
+            caller
+                .ask(move |admin| admin.image_in(view.as_deref(), &subject, Some(Encoding::Json)))
+                .await?
+        }
+    };
+    let Some(made) = found else {
         let error =
             ApiError::new(StatusCode::NOT_FOUND, "no-data", "the cache holds no such image");
         return Ok(([("tickwell-cache", "no-data")], error).into_response());
     };
+    let (block, payload) = (made.headers, made.payloads);
     // The `raw` plug-in keeps any bytes.
     let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(&payload).is_ok();
     let kind = if is_json { "application/json" } else { "application/octet-stream" };
-    let mark = if report.suspect.is_some() { "suspect" } else { "ok" };
-    let reason = AppendHeaders(report.suspect.map(|reason| ("tickwell-reason", reason)));
-    Ok(([(header::CONTENT_TYPE.as_str(), kind), ("tickwell-cache", mark)], reason, payload)
-        .into_response())
+    let marks =
+        AppendHeaders(headers::lines(&block).filter(|(name, _)| name.starts_with("Tickwell-")));
+    Ok(([(header::CONTENT_TYPE, kind)], marks, payload).into_response())
 }
 
 #[derive(Serialize, ToSchema)]

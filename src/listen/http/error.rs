@@ -45,7 +45,7 @@ impl From<Refusal> for ApiError {
     fn from(refusal: Refusal) -> Self {
         let status = match refusal.code() {
             "not-permitted" => StatusCode::FORBIDDEN,
-            "not-found" => StatusCode::NOT_FOUND,
+            "not-found" | "no-history" => StatusCode::NOT_FOUND,
             "limit" | "unavailable" => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::BAD_REQUEST,
         };

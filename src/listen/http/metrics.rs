@@ -110,6 +110,12 @@ fn add_caches(registry: &mut Registry, caches: &[CacheReport]) {
     add("cache_subjects_limit", "The setting max_subjects", |cache| cache.max_subjects);
     add("cache_memory_bytes", "Memory in images and their index", |cache| cache.bytes);
     add("cache_memory_limit_bytes", "The setting max_memory", |cache| cache.max_memory);
+    add("history_bytes", "Disk in history", |cache| {
+        cache.history.as_ref().map_or(0, |it| it.bytes)
+    });
+    add("history_stopped", "1 while history has a hole", |cache| {
+        cache.history.as_ref().is_some_and(|it| !it.recording).into()
+    });
 }
 
 fn add_durables(registry: &mut Registry, all: &[DurableReport]) {

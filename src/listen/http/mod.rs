@@ -4,6 +4,7 @@ mod api;
 mod assets;
 mod error;
 mod gate;
+mod history;
 mod metrics;
 mod origins;
 mod page;

@@ -90,7 +90,7 @@ pub async fn screen(
         next.run(request).await
     };
     let shared = [
-        (header::ACCESS_CONTROL_EXPOSE_HEADERS, "Tickwell-Cache, Tickwell-Reason"),
+        (header::ACCESS_CONTROL_EXPOSE_HEADERS, "Tickwell-Cache, Tickwell-Reason, Tickwell-Time"),
         (header::VARY, "Origin"),
     ];
     ([(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)], shared, response).into_response()

@@ -90,6 +90,14 @@ impl Lens {
         }
     }
 
+    /// Takes other numbers for the subjects. One that has none is forgotten.
+    pub fn renumber(&self, new_number: impl Fn(u64) -> Option<u64>) {
+        let mut lags = self.lags.lock();
+        *lags =
+            lags.iter().filter_map(|(&subject, &lag)| Some((new_number(subject)?, lag))).collect();
+        self.lagging.store(lags.len(), Relaxed);
+    }
+
     fn edit<T>(&self, subject: u64, edit: impl FnOnce(&mut Option<Lag>) -> T) -> T {
         let mut lags = (self.lagging.load(Relaxed) > 0).then(|| self.lags.lock());
         let mut lag = lags.as_mut().and_then(|lags| lags.remove(&subject));

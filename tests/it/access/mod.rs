@@ -48,7 +48,7 @@ fn desk_settings() -> String {
         user("reader", "publish = []\nsubscribe = ['md.open.>', '_INBOX.>']"),
         user("writer", "publish = ['md.open.>']\nsubscribe = ['_INBOX.>']"),
         user("outsider", "vpn = 'other'\nadmin = true"),
-        "[vpn.other]".into(),
+        "[cache.md]\nhistory = '1h'\n[vpn.other.cache.md]\nhistory = '1h'".into(),
     ];
     tables.concat()
 }

@@ -99,6 +99,19 @@ fn the_cache_serves_only_what_the_user_may_read() {
         ("snapshot of >", "SUB $SUB.snapshot.md.> 1\r\n".to_owned()),
         ("image of >", "SUB $SUB.image.> 1\r\n".to_owned()),
         ("$GET", SUBJECTS.map(|subject| ask(&format!("$GET.{subject}"), "")).concat()),
+        ("snapshot of > from history", "SUB $SUB.snapshot,from=-0s.md.> 1\r\n".to_owned()),
+        ("image of > from history", "SUB $SUB.image,from=earliest.md.> 1\r\n".to_owned()),
+        (
+            "from",
+            SUBJECTS
+                .map(|subject| format!("SUB $SUB.image,from=earliest.{subject} {subject}\r\n"))
+                .concat(),
+        ),
+        (
+            "$GET at",
+            SUBJECTS.map(|subject| ask(&format!("$GET.{subject}"), r#"{"at":"-0s"}"#)).concat(),
+        ),
+        ("$HISTORY", SUBJECTS.map(|subject| ask(&format!("$HISTORY.{subject}"), "")).concat()),
         ("$CACHE of >", ask("$CACHE.md", r#"{"subject":">"}"#)),
         (
             "$CACHE",
@@ -113,9 +126,13 @@ fn the_cache_serves_only_what_the_user_may_read() {
             client.send(commands);
             check(way, user, may_read, &listen(&mut client, may_read));
         }
-        let images = SUBJECTS
-            .map(|subject| http(&broker, user, "GET", &format!("/api/v1/images/{subject}")).1);
-        check("HTTP", user, may_read, &images.concat());
+        for path in ["images/SUBJECT", "images/SUBJECT?at=-0s", "history/SUBJECT"] {
+            let get = |subject| {
+                http(&broker, user, "GET", &format!("/api/v1/{}", path.replace("SUBJECT", subject)))
+                    .1
+            };
+            check(path, user, may_read, &SUBJECTS.map(get).concat());
+        }
     }
 }
 

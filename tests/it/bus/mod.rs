@@ -5,6 +5,7 @@ mod chaos;
 mod deleting;
 mod events;
 mod groups;
+mod history;
 mod intact;
 mod joining;
 mod login;

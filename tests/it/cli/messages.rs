@@ -90,7 +90,9 @@ fn sub_prints_images_events_and_any_payload_as_json_lines() {
     feed.publish("md.A", "{\n\t\"MdMsgType\":\"QUOTE\",\r\n\"MdSeqNum\":2}");
     feed.publish("x", "a\nb");
     feed.publish("x", b"\xff");
-    let lines = json_lines(&late.finish().success());
+    let mut lines = json_lines(&late.finish().success());
+    let time = lines[3].as_object_mut().unwrap().remove("time").unwrap();
+    assert!(time.as_str().unwrap().parse::<jiff::Timestamp>().is_ok());
     assert_eq!(lines[1]["headers"]["Tickwell-Cache"], "ok");
     assert_eq!(lines[1]["fields"]["wBidPrice"], 1.5);
     assert_eq!(lines[2], json!({"event": "end-of-images", "images": 1}));
@@ -98,9 +100,13 @@ fn sub_prints_images_events_and_any_payload_as_json_lines() {
         lines[3],
         json!({"subject": "md.A", "fields": {"MdMsgType": "QUOTE", "MdSeqNum": 2}})
     );
+    let lines = json_lines(&other.finish().success());
     assert_eq!(
-        json_lines(&other.finish().success())[1..],
-        [json!({"subject": "x", "text": "a\nb"}), json!({"subject": "x", "base64": "/w=="})]
+        lines[1..],
+        [
+            json!({"subject": "x", "text": "a\nb", "time": lines[1]["time"]}),
+            json!({"subject": "x", "base64": "/w==", "time": lines[2]["time"]})
+        ]
     );
     assert_eq!(json_lines(&broker.run(&["sub", "md.>", "--snapshot"]).success()).len(), 3);
 }

@@ -8,6 +8,7 @@ use std::process::Stdio;
 use serde_json::{Value, json};
 
 use super::json_lines;
+use crate::history::{at, now_by};
 use crate::support::{Broker, Client, Message, shared_data, wait_until};
 
 const CACHE: &str = "[cache.feed]
@@ -341,4 +342,45 @@ fn subscribers_that_join_mid_feed_meet_krakens_checksums() {
     let met: Vec<_> =
         screens.iter_mut().map(|one| follow_top(one, &checksums, &last_numbers)).collect();
     assert!(met[0] > checksums.len() / 10 && met.iter().all(|&met| met > 0), "{met:?}");
+}
+
+#[test]
+#[ignore = "needs ../shared/data"]
+fn the_book_at_random_moments_meets_krakens_checksum_also_after_a_restart() {
+    let mut text = String::new();
+    let file = std::fs::File::open(data("feed.jsonl.gz")).unwrap();
+    flate2::read::GzDecoder::new(file).read_to_string(&mut text).unwrap();
+    let recorded = json_lines(&std::fs::read_to_string(data("checksums.jsonl")).unwrap());
+    let picked = fastrand::Rng::with_seed(18).choose_multiple(recorded, 100);
+    let picked: HashMap<_, _> =
+        picked.into_iter().map(|one| (one["line"].as_u64().unwrap(), one)).collect();
+
+    let mut broker = Broker::start(&format!("{CACHE}\nhistory = '1h'"));
+    let mut feed = broker.client();
+    let mut moments = Vec::new();
+    let mut published = 0;
+    for (number, line) in (1..).zip(json_lines(&text)) {
+        let (subject, payload) = (line["subject"].as_str().unwrap(), line["fields"].to_string());
+        published += payload.len();
+        feed.publish(subject, payload);
+        if let Some(recorded) = picked.get(&number) {
+            moments.push((subject.to_owned(), now_by(&mut feed, "KRAKEN.clock"), recorded));
+        }
+    }
+    feed.flush();
+    assert_eq!(moments.len(), 100);
+    for _ in 0..2 {
+        let client = &mut broker.client();
+        for (subject, time, recorded) in &moments {
+            let image = at(client, subject, time);
+            let mut book = Book::default();
+            book.apply(&image.json());
+            assert_eq!(
+                (image.header("Tickwell-Cache"), &json!(book.checksum(recorded))),
+                (Some("ok"), &recorded["crc32"])
+            );
+        }
+        broker.restart();
+    }
+    assert!(broker.metric("tickwell_history_bytes") < published as f64 / 2.0);
 }

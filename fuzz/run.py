@@ -65,6 +65,7 @@ def seeds() -> dict[str, list[bytes]]:
         "mplay": [read("tests/cases/openmama/sample.mplay")[:2000]],
         "bridge": [b"$MAMA.request.7._MD.NYSE", b"$MAMA.credit.7.512", b"$MAMA.reply.a%20b"],
         "nats": [b"PUB a.b 2\r\nhi\r\n", b"HPUB a r 2 3\r\nabc\r\n", b"SUB a q 1\r\nUNSUB 1 2\r\n"],
+        "usage": [read("tests/fixtures/audit-1.jsonl")[:1500]],
         "options": [
             b"image,conflate,interval=1s,format=omnm.a.>",
             b"durable=d,ack=each,window=9.*",

@@ -79,3 +79,8 @@ groups:
         expr: tickwell_history_stopped == 1 or increase(tickwell_history_holes_total[5m]) > 0
         labels: { severity: warning }
         annotations: { summary: "The history of {{ $labels.instance }} has a gap; see its log." }
+
+      - alert: TickwellAuditFailing
+        expr: tickwell_audit_failing == 1
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} cannot write its audit file, and lets nobody in." }

@@ -5,6 +5,7 @@ pub use crate::broker::options::fuzz as options;
 pub use crate::bus::fuzz as bus;
 pub use crate::cache::fuzz as image;
 pub use crate::cli::recording::fuzz as recording;
+pub use crate::cli::usage::fuzz as usage;
 pub use crate::config::fuzz as config;
 pub use crate::listen::amqp::fuzz as amqp;
 pub use crate::listen::nats::connect::fuzz as connect;

@@ -34,21 +34,26 @@
 //! # Ok(()) }
 //! ```
 
+// Without the commands, the parts that only they call have no user.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
 mod broker;
 mod bus;
 mod cache;
+#[cfg(feature = "cli")]
 mod cli;
 mod clock;
 mod config;
+mod daily;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzz;
 mod listen;
-mod log;
 mod market;
 mod moment;
 mod nkey;
 mod server;
+mod server_url;
 mod settings;
 mod short;
 mod store;
@@ -57,6 +62,7 @@ mod trie;
 mod vitals;
 
 pub use cache::{Decision, Message, Plugin};
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::main as run_command_line;
 pub use server::{Builder, Error, Server};

@@ -5,6 +5,8 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::daily::Daily;
+
 pub const KIB: u64 = 1024;
 pub const MIB: u64 = 1024 * KIB;
 pub const GIB: u64 = 1024 * MIB;
@@ -28,6 +30,7 @@ pub struct Settings {
     /// Five ascending sizes, in bytes, of the pooled buffers that hold images.
     pub buffer_sizes: [u64; 5],
     pub log: Log,
+    pub audit_file: Option<PathBuf>,
     pub tls: Option<Tls>,
     pub users: BTreeMap<String, User>,
     /// The user that a client with no login is.
@@ -49,6 +52,7 @@ impl Default for Settings {
             limits: Limits::default(),
             buffer_sizes: [256, 640, 1024, 4 * KIB, 16 * KIB],
             log: Log::default(),
+            audit_file: None,
             tls: None,
             users: BTreeMap::new(),
             no_auth_user: None,
@@ -288,6 +292,8 @@ pub struct Cache {
     pub max_memory: u64,
     /// Zero keeps an image for ever.
     pub lifetime: Duration,
+    /// When every image is removed.
+    pub clear_at: Option<Daily>,
     /// How long changes are kept. Zero is off.
     pub history: Duration,
     /// Bytes of them on disk, past which the oldest go.
@@ -316,6 +322,7 @@ impl Default for Cache {
             max_subjects: 2_000_000,
             max_memory: 2 * GIB,
             lifetime: Duration::ZERO,
+            clear_at: None,
             history: Duration::ZERO,
             history_max_disk: 10 * GIB,
         }

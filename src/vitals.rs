@@ -7,10 +7,15 @@ use std::any::Any;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::thread::{self, JoinHandle};
 
 use futures_util::FutureExt;
 use tokio::sync::SetOnce;
+
+/// Lines that did not fit the log's queue, or that its output refused. A process has one log,
+/// however many servers it embeds.
+pub static LOG_LINES_LOST: AtomicU64 = AtomicU64::new(0);
 
 /// Which vital part of the node died, and of what.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -4,8 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use serde_json::json;
+
 use super::access::Account;
 use super::admin::Admin;
+use super::audit::Ledger;
 use super::batch::{Aftermath, Batch};
 use super::chores::Departure;
 use super::connection::{Connection, Hello};
@@ -44,7 +47,12 @@ impl Client {
             &vpn.routing.shared,
             &vpn.rules,
             &vpn.resources.spiller,
+            vpn.audit.as_ref(),
         );
+        let Hello { protocol, address, name, .. } = &connection.hello;
+        connection.audit(|ledger| {
+            ledger.write("login", json!({"address": address, "protocol": protocol, "client": name}))
+        });
         vpn.connections.lock().insert(connection.id, connection.clone());
         vpn.monitor().add(Counter::Connections, 1);
         if connection.account.revoked.load(Relaxed) {
@@ -189,6 +197,7 @@ impl Client {
             || commit.is_some()
             || *must_yield
             || self.habits.has_joined_group
+            || self.connection.awaits_audit.load(Relaxed)
     }
 
     /// Waits as long as the last batch has earned, and finishes a long request or a commit. The
@@ -223,6 +232,10 @@ impl Client {
         if let Some(pause) = self.take_pause() {
             self.aftermath.is_careful =
                 Box::pin(pause.run(&self.connection, &self.vpn.rules.flow)).await;
+        }
+        while self.connection.awaits_audit.load(Relaxed) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            self.connection.audit(|_| {});
         }
         while std::mem::take(&mut self.aftermath.journal_is_behind) {
             tokio::time::sleep(Duration::from_millis(1)).await;
@@ -274,6 +287,7 @@ impl Drop for Client {
         }
         let Self { vpn, connection, .. } = &*self;
         vpn.connections.lock().remove(&connection.id);
+        connection.audit(Ledger::log_out);
         connection.outbox.clear();
         let subscriptions = std::mem::take(&mut *connection.subscriptions.lock());
         if subscriptions.count() > 0 {

@@ -7,7 +7,9 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use super::access::Account;
+use super::audit::{Audit, Ledger};
 use super::backlog::Rules;
+use super::ids::Ids;
 use super::monitor::Counter;
 use super::outbox::{
     Gauges, Outbox, Publisher, Session, SessionKey, SessionState, Subscriber, Terms,
@@ -19,7 +21,7 @@ use super::router::{ReplyPath, Routes, Subscription};
 use super::shared::Shared;
 use super::spiller::Spiller;
 use super::subscriptions::Subscriptions;
-use crate::clock::Millis;
+use crate::clock::{self, Millis};
 use crate::subject;
 
 const MAX_NAME_CHARS: usize = 128;
@@ -45,16 +47,23 @@ pub struct Hello {
 pub struct Connection {
     pub id: u64,
     pub hello: Hello,
+    pub(super) since: Millis,
     /// As in `hello`, until the client says otherwise. A subscription keeps the echo that it began with.
     pub no_echo: AtomicBool,
     pub no_responders: AtomicBool,
     pub account: Arc<Account>,
     pub shared: Arc<Shared>,
     pub outbox: Arc<Outbox>,
+    /// The broker's own connections have none.
+    pub(super) ledger: Option<Box<Ledger>>,
+    /// It has added to an audit file that is far behind, and must wait for that.
+    pub(super) awaits_audit: AtomicBool,
     /// The session of its plain subscriptions, and of the broker's replies.
     pub(super) plain: SessionKey,
     all_replies: Option<Arc<Subscription>>,
-    pub(super) subscriptions: Mutex<Subscriptions>,
+    pub(super) subscriptions: Arc<Mutex<Subscriptions>>,
+    /// The plain subscriptions that its user has just lost the right to, for its listener to tell.
+    pub(super) withdrawn: Mutex<Vec<Arc<Subscription>>>,
     /// The revision of the account's rights that the subscriptions were checked against.
     pub(super) rights_revision: AtomicU64,
     /// The sessions that it is backing off for.
@@ -63,8 +72,8 @@ pub struct Connection {
 
 impl Connection {
     pub fn next_id() -> u64 {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        NEXT_ID.fetch_add(1, Relaxed)
+        static IDS: Ids = Ids::new();
+        IDS.next()
     }
 
     pub(super) fn new(
@@ -73,12 +82,20 @@ impl Connection {
         shared: &Arc<Shared>,
         rules: &Arc<Rules>,
         spiller: &Arc<Spiller>,
+        audit: Option<&Audit>,
     ) -> Arc<Self> {
         let id = hello.id.unwrap_or_else(Self::next_id);
         hello.name = hello.name.chars().take(MAX_NAME_CHARS).collect();
+        let subscriptions = Arc::<Mutex<Subscriptions>>::default();
+        let for_events = Arc::downgrade(&subscriptions);
         let subscriber = Subscriber {
             connection: id,
             name: hello.name.clone(),
+            address: hello.address.clone(),
+            // Events are raised with the outbox locked, and this lock comes before that one.
+            plain_patterns: Box::new(move || {
+                Some(for_events.upgrade()?.try_lock()?.first_plain_patterns())
+            }),
             account: account.clone(),
             shared: shared.clone(),
         };
@@ -91,6 +108,10 @@ impl Connection {
         });
         Arc::new(Self {
             id,
+            ledger: audit
+                .filter(|_| !hello.is_bus)
+                .map(|audit| Box::new(Ledger::new(audit.clone(), &account.name, id))),
+            awaits_audit: AtomicBool::new(false),
             no_echo: hello.no_echo.into(),
             no_responders: hello.no_responders.into(),
             hello,
@@ -100,7 +121,9 @@ impl Connection {
             outbox,
             plain,
             all_replies,
-            subscriptions: Mutex::default(),
+            subscriptions,
+            withdrawn: Mutex::default(),
+            since: clock::now(),
             waiting_for: Mutex::default(),
         })
     }
@@ -108,6 +131,14 @@ impl Connection {
     /// A session to pull from, for a listener that pulls them one by one.
     pub fn next_ready(&self, now: Millis) -> Option<Session> {
         Session::next_ready(&self.outbox, now)
+    }
+
+    /// Passes the pattern and the queue group of each plain subscription that has lost its right.
+    pub fn take_withdrawn(&self, mut tell: impl FnMut(&[u8], Option<&[u8]>)) {
+        let withdrawn = std::mem::take(&mut *self.withdrawn.lock());
+        for subscription in withdrawn {
+            tell(&subscription.pattern, subscription.group.as_ref().map(|group| &*group.name));
+        }
     }
 
     /// Shows `visit` the plain session if it is in use, and the others. It must not call the broker.
@@ -151,13 +182,33 @@ impl Connection {
         }
     }
 
+    /// Lets `write` add to the audit file, if there is one.
+    pub(super) fn audit(&self, write: impl FnOnce(&Ledger)) {
+        if let Some(ledger) = &self.ledger {
+            write(ledger);
+            self.awaits_audit.store(ledger.file().is_full(), Relaxed);
+        }
+    }
+
+    /// Notes that it has asked for what is cached or kept of `subject`, by a request of this kind.
+    pub fn audit_request(&self, kind: &str, subject: &[u8]) {
+        self.audit(|ledger| {
+            ledger.write("request", json!({"subject": subject::text(subject), "request": kind}))
+        });
+    }
+
     /// Counts that something which the connection asked about `subject` was refused.
-    pub(super) fn count_refusal(&self, subject: &[u8], refusal: &Refusal) {
+    pub fn count_refusal(&self, subject: &[u8], refusal: &Refusal) {
         let monitor = &self.shared.monitor;
+        let subject = &subject[..subject.len().min(subject::MAX_LEN)];
+        let cause = || json!({"subject": subject::text(subject), "reason": refusal.to_string()});
+        self.audit(|ledger| ledger.write("refused", cause()));
         let detail = || {
-            let subject = subject::text(&subject[..subject.len().min(subject::MAX_LEN)]);
-            json!({"connection": self.id, "user": self.account.name, "subject": subject,
-                "reason": refusal.to_string()})
+            let mut detail = cause();
+            detail["connection"] = self.id.into();
+            detail["user"] = self.account.name.as_str().into();
+            detail["address"] = self.hello.address.as_str().into();
+            detail
         };
         if let Some(limit) = refusal.limit() {
             return monitor.limit(limit, detail);

@@ -1,7 +1,9 @@
 //! A member's end of a durable or a queue, whether the journal keeps that or the bus does.
 
 use crate::clock::Millis;
-use crate::store::journal::{Append, DurableId, Held, Next, Outcome, Position, Reader, Receipt};
+use crate::store::journal::{
+    Append, Arrears, DurableId, Held, Next, Outcome, Position, Reader, Receipt,
+};
 
 use super::refusal::Refusal;
 
@@ -21,6 +23,9 @@ pub trait Feed: Send {
     fn set_credit(&self, _messages: usize) {}
 
     fn next(&self, up_to: Position, now: Millis) -> Next;
+
+    /// What the durable has waiting, for reports.
+    fn arrears(&self) -> Arrears;
 
     fn mark(&self) -> Position;
 
@@ -68,6 +73,10 @@ impl Feed for JournalFeed {
 
     fn next(&self, up_to: Position, now: Millis) -> Next {
         self.reader.next(up_to, now)
+    }
+
+    fn arrears(&self) -> Arrears {
+        self.reader.arrears()
     }
 
     fn mark(&self) -> Position {

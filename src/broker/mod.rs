@@ -4,7 +4,7 @@
 //! from its connection's [`Outbox`].
 //!
 //! The modules import one another in this order only, each from those after it: `client`; `batch`,
-//! `subscribing` and `upkeep`; `requests`; `admin`; `vpn`; `transaction`; `history`; `connection`, `durable` and `chores`;
+//! `subscribing`, `upkeep` and `schedule`; `requests`; `admin`; `vpn`; `transaction`; `history`; `connection`, `durable` and `chores`; `audit`;
 //! `router`; `outbox`; `picture` and `backlog`; and the rest.
 //!
 //! Locks are taken in this order: a VPN's routes, a connection's subscriptions, a cache shard, a
@@ -12,6 +12,7 @@
 
 mod access;
 pub mod admin;
+pub mod audit;
 mod backlog;
 mod batch;
 mod chores;
@@ -22,6 +23,7 @@ pub mod durable;
 pub mod feed;
 pub mod headers;
 pub mod history;
+mod ids;
 mod memory;
 mod monitor;
 pub mod options;
@@ -39,6 +41,7 @@ pub mod report;
 mod requests;
 mod reserved;
 mod router;
+pub mod schedule;
 mod selector;
 mod shared;
 #[cfg(test)]
@@ -58,7 +61,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub use access::Account;
 pub use batch::Batch;
@@ -137,6 +140,11 @@ impl Broker {
 
     /// Counts a socket that was just accepted, unless there are too many.
     pub fn take_seat(&self) -> Option<Seat> {
+        // Even a refused login would add a line.
+        if self.resources.audit_file.as_ref().is_some_and(|file| file.is_full()) {
+            self.monitor().limit("audit_backlog", || json!({}));
+            return None;
+        }
         let seat = Seat(self.connections.clone());
         if self.connections.fetch_add(1, Relaxed) < self.limits().max_connections {
             return Some(seat);
@@ -177,16 +185,45 @@ impl Broker {
         self.users.check(credentials).await.inspect_err(|refused| {
             let claimed = self.users.claimed_by(credentials);
             let user = claimed.as_ref().map_or("", |account| &account.name);
-            self.monitor().add(Counter::LoginsRefused, 1);
-            self.monitor().raise("login-refused", || {
-                json!({"user": user, "address": from, "credentials": credentials.kind(),
-                    "reason": refused.to_string()})
-            });
+            let vpn = claimed.as_ref().map_or(self.default_vpn(), |account| self.vpn_of(account));
+            self.note_refused_login(
+                vpn,
+                user,
+                json!({"address": from, "credentials": credentials.kind()}),
+                *refused,
+            );
         })
     }
 
-    pub fn connect(&self, account: Arc<Account>, hello: Hello) -> Client {
-        Client::new(self.vpn_of(&account).clone(), account, hello)
+    fn note_refused_login(&self, vpn: &Vpn, user: &str, mut detail: Value, refused: LoginRefused) {
+        detail["reason"] = refused.to_string().into();
+        if let Some(audit) = &vpn.audit {
+            audit.write("login-refused", user, detail.clone());
+        }
+        detail["user"] = user.into();
+        self.monitor().add(Counter::LoginsRefused, 1);
+        self.monitor().raise("login-refused", || detail);
+    }
+
+    /// Lets a user in, once the audit file has that.
+    pub async fn connect(
+        &self,
+        account: Arc<Account>,
+        hello: Hello,
+    ) -> Result<Client, LoginRefused> {
+        let vpn = self.vpn_of(&account);
+        let Some(file) = &self.resources.audit_file else {
+            return Ok(Client::new(vpn.clone(), account, hello));
+        };
+        let detail = json!({"address": hello.address});
+        let client = (!file.is_failing()).then(|| Client::new(vpn.clone(), account.clone(), hello));
+        match client {
+            Some(client) if file.flush().await => Ok(client),
+            _ => {
+                self.note_refused_login(vpn, &account.name, detail, LoginRefused::Unaudited);
+                Err(LoginRefused::Unaudited)
+            }
+        }
     }
 
     /// Takes over a new list of users, and applies it to those who are connected.
@@ -235,6 +272,8 @@ impl Broker {
         let vpns: Vec<_> = self.vpns().cloned().collect();
         let each =
             futures_util::future::join_all(vpns.iter().map(|vpn| Upkeep::new(vpn.clone()).run()));
-        tokio::join!(each, upkeep::share_out(&self.resources, &vpns));
+        let clearing = futures_util::future::join_all(vpns.iter().map(schedule::clear_daily));
+        let tallying = schedule::tally_hourly(&vpns);
+        tokio::join!(each, upkeep::share_out(&self.resources, &vpns), clearing, tallying);
     }
 }

@@ -1,16 +1,22 @@
 //! A VPN's counters, and its events on their way to the log and to `$EVENT.<kind>`.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+use super::report::EventReport;
 use crate::clock::{self, Millis};
 
 /// Events of one kind that are raised in one second. The rest are only counted.
 const PER_SECOND: u32 = 20;
-const RECENT: usize = 256;
+/// Events of each kind that are kept of this node, and as many of the other nodes together. It
+/// leaves room for a thousand beside the summaries.
+const KEPT: usize = 1100;
+/// More kinds than the broker has. The rest of what a bus brings is not kept.
+const MAX_KINDS: usize = 32;
 
 macro_rules! counters {
     ($($counter:ident $name:literal $help:literal,)*) => {
@@ -57,16 +63,21 @@ counters! {
     BusCopied "bus_images_copied" "Images copied from peers.",
 }
 
-#[derive(Clone, Debug)]
-pub struct Raised {
-    /// Rises by one with each event of the VPN.
-    pub number: u64,
-    pub time: Millis,
-    pub kind: &'static str,
-    /// Occurrences of this kind so far, raised or not.
-    pub total: u64,
-    /// A JSON object.
-    pub detail: Value,
+/// The latest events of each kind, so that a storm of one pushes out no other.
+#[derive(Default)]
+struct Recent(BTreeMap<String, VecDeque<Arc<EventReport>>>);
+
+impl Recent {
+    fn keep(&mut self, event: Arc<EventReport>) {
+        if self.0.len() == MAX_KINDS && !self.0.contains_key(&event.kind) {
+            return;
+        }
+        let of_kind = self.0.entry(event.kind.clone()).or_default();
+        if of_kind.len() == KEPT {
+            of_kind.pop_front();
+        }
+        of_kind.push_back(event);
+    }
 }
 
 #[derive(Default)]
@@ -79,20 +90,32 @@ struct Tally {
 
 #[derive(Default)]
 struct Events {
+    node: String,
     kinds: BTreeMap<&'static str, Tally>,
     limits: BTreeMap<&'static str, u64>,
-    unsent: Vec<Raised>,
-    recent: VecDeque<Raised>,
+    unsent: Vec<Arc<EventReport>>,
     raised: u64,
 }
 
-#[derive(Default)]
 pub struct Monitor {
     counters: [AtomicU64; Counter::ALL.len()],
     events: Mutex<Events>,
+    /// Apart from `events`, so that a report holds up nobody who raises one. This lock comes first.
+    recent: Mutex<Recent>,
+    heard: Mutex<Recent>,
 }
 
 impl Monitor {
+    pub fn new(node: &str) -> Self {
+        let events = Mutex::new(Events { node: node.into(), ..Events::default() });
+        Self {
+            counters: Default::default(),
+            events,
+            recent: Mutex::default(),
+            heard: Mutex::default(),
+        }
+    }
+
     #[inline]
     pub fn add(&self, counter: Counter, amount: u64) {
         self.counters[counter as usize].fetch_add(amount, Relaxed);
@@ -135,7 +158,8 @@ impl Monitor {
     }
 
     /// The events to publish, with a summary for each kind that was over its limit a moment ago.
-    pub fn take_unsent(&self, now: Millis) -> Vec<Raised> {
+    pub fn take_unsent(&self, now: Millis) -> Vec<Arc<EventReport>> {
+        let mut recent = self.recent.lock();
         let mut events = self.events.lock();
         let over =
             events.kinds.iter_mut().filter(|(_, t)| t.suppressed > 0 && t.second < now / 1000);
@@ -144,12 +168,35 @@ impl Monitor {
         for (kind, total, suppressed) in summaries {
             events.push(now, kind, total, json!({"suppressed": suppressed}));
         }
+        events.unsent.iter().for_each(|event| recent.keep(event.clone()));
         std::mem::take(&mut events.unsent)
     }
 
-    /// The latest events, oldest first.
-    pub fn recent(&self) -> Vec<Raised> {
-        self.events.lock().recent.iter().cloned().collect()
+    /// Keeps an event of another node.
+    pub fn keep_heard(&self, event: EventReport) {
+        self.heard.lock().keep(Arc::new(event));
+    }
+
+    /// The events that are kept, of one kind or of all, in no order.
+    pub fn recent(&self, kind: Option<&str>) -> Vec<Arc<EventReport>> {
+        let is_wanted = |other: &str| kind.is_none_or(|kind| kind == other);
+        let copy = |recent: &Recent, to: &mut Vec<_>| {
+            to.extend(
+                recent
+                    .0
+                    .iter()
+                    .filter(|(kind, _)| is_wanted(kind))
+                    .flat_map(|(_, events)| events)
+                    .cloned(),
+            );
+        };
+        let recent = self.recent.lock();
+        let mut found = self.events.lock().unsent.clone();
+        found.retain(|event| is_wanted(&event.kind));
+        copy(&recent, &mut found);
+        drop(recent);
+        copy(&self.heard.lock(), &mut found);
+        found
     }
 
     pub fn event_totals(&self) -> BTreeMap<String, u64> {
@@ -164,12 +211,15 @@ impl Monitor {
 impl Events {
     fn push(&mut self, time: Millis, kind: &'static str, total: u64, detail: Value) {
         self.raised += 1;
-        let event = Raised { number: self.raised, time, kind, total, detail };
-        if self.recent.len() == RECENT {
-            self.recent.pop_front();
-        }
-        self.recent.push_back(event.clone());
-        self.unsent.push(event);
+        let (kind, node) = (kind.into(), self.node.clone());
+        self.unsent.push(Arc::new(EventReport {
+            kind,
+            node,
+            number: self.raised,
+            unix_ms: time,
+            total,
+            detail,
+        }));
     }
 }
 
@@ -179,10 +229,23 @@ mod tests {
 
     #[test]
     fn a_flood_is_limited_but_its_total_is_exact() {
-        let monitor = Monitor::default();
+        let monitor = Monitor::new("a");
         (0..100_000).for_each(|_| monitor.raise_many("drop", 2, || json!({})));
         let events = monitor.take_unsent(clock::now() + 1000);
         assert!(events.len() < 1000);
         assert_eq!(events.last().unwrap().total, 200_000);
+    }
+
+    #[test]
+    fn a_storm_of_one_kind_pushes_out_only_its_own_oldest() {
+        let monitor = Monitor::new("a");
+        monitor.raise("suspect", || json!({}));
+        for total in 1..=5000 {
+            monitor.events.lock().push(0, "refused", total, json!({}));
+            monitor.take_unsent(0);
+        }
+        assert_eq!(monitor.recent(Some("suspect")).len(), 1);
+        let totals = monitor.recent(Some("refused")).into_iter().map(|event| event.total);
+        assert!(totals.eq(3901..=5000));
     }
 }

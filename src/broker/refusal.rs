@@ -30,6 +30,8 @@ pub enum Refusal {
     InUse,
     #[error("transactions are not supported on replicated subjects")]
     NoTransactions,
+    #[error("the audit file cannot be written")]
+    Unaudited,
     #[error("{0}")]
     NoHistory(String),
     #[error("more than {0} messages match; ask for a shorter time, or subscribe with from")]
@@ -49,6 +51,7 @@ impl Refusal {
             Self::TooManySubscriptions | Self::Limit(_) => "limit",
             Self::NotFound(_) => "not-found",
             Self::InUse => "in-use",
+            Self::Unaudited => "unavailable",
             Self::NoHistory(_) => "no-history",
             Self::TooManyMessages(_) => "too-many-messages",
             Self::Store(error) => error.code(),

@@ -10,7 +10,7 @@ use super::headers::Instructions;
 use super::order::{Head, Order, Published, Verdict};
 use super::outbound::Carrier;
 use super::record::Message;
-use super::report::{BusState, EventReport, Health, InstanceReport};
+use super::report::{BusState, Health, InstanceReport};
 use super::router::{LockedImage, ReplyPath, Router, ordering};
 use crate::cache::{Decision, Effect, Image, Problem, Reason, Source};
 use crate::clock::Nanos;
@@ -48,9 +48,6 @@ pub trait Remote: Carrier {
 
     /// Every instance that is known, this node's included.
     fn instances(&self) -> Vec<InstanceReport>;
-
-    /// The other nodes' latest events.
-    fn events(&self) -> Vec<EventReport>;
 }
 
 /// Who published a message that the bus carries, and when.

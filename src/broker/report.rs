@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::monitor::Raised;
 use super::reserved::is_queue;
 use crate::clock::Millis;
 use crate::store::journal::{Definition, DurableInfo};
@@ -41,16 +40,22 @@ pub struct Stats {
     pub node: String,
     pub vpn: String,
     pub version: String,
+    /// The time by the node's clock.
+    #[serde(default)]
+    pub unix_ms: u64,
     pub uptime_seconds: u64,
     pub health: Health,
     /// Null if the VPN has no bus.
     pub bus: Option<BusState>,
     /// Null if nothing is replicated. Otherwise `ready`, or what is wrong.
     pub replication: Option<String>,
+    /// Null with no audit file. While it is false, logins and subscriptions are refused.
+    #[serde(default)]
+    pub audit_writable: Option<bool>,
     pub connections: u64,
     pub subscriptions: u64,
     pub sessions: u64,
-    /// Sessions with a backlog on disk or over half their buffer.
+    /// Sessions with a disk queue, or with over half a buffer waiting in memory or in their durable.
     pub slow_sessions: u64,
     pub waiting_publishers: u64,
     pub buffer_bytes: u64,
@@ -91,6 +96,32 @@ pub struct HistoryReport {
     pub recording: bool,
 }
 
+#[derive(Clone, Debug, Serialize, ToSchema)]
+pub struct ConnectionReport {
+    pub id: u64,
+    /// The client's own name for itself.
+    pub name: String,
+    pub user: String,
+    pub address: String,
+    pub protocol: String,
+    pub since_unix_ms: u64,
+    pub subscriptions: u64,
+    /// The slow sessions that it is waiting for, as a publisher.
+    pub waiting_for: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum SessionOrder {
+    #[default]
+    Slowest,
+    Queued,
+    Dropped,
+    Client,
+    User,
+    Newest,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct SessionReport {
     pub id: u64,
@@ -102,6 +133,10 @@ pub struct SessionReport {
     pub protocol: String,
     /// A `$SUB` string or a link's address; for plain subscriptions, the first few patterns.
     pub subscription: String,
+    /// How many patterns it follows.
+    #[serde(default)]
+    pub patterns: u64,
+    /// Not yet sent, with those that wait in its durable.
     pub queued_messages: u64,
     pub buffer_bytes: u64,
     pub buffer_limit: u64,
@@ -240,12 +275,6 @@ pub struct EventReport {
     pub detail: Value,
 }
 
-impl EventReport {
-    pub(super) fn new(node: &str, Raised { number, time, kind, total, detail }: Raised) -> Self {
-        Self { kind: kind.into(), node: node.into(), number, unix_ms: time, total, detail }
-    }
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct PoolsReport {
     pub pools: Vec<PoolReport>,
@@ -255,6 +284,8 @@ pub struct PoolsReport {
     pub histogram: Vec<[u64; 2]>,
     /// The `buffer_sizes` that would waste least.
     pub best_sizes: Option<[u64; 5]>,
+    /// About what all buffers would take with those.
+    pub best_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -262,6 +293,9 @@ pub struct PoolReport {
     pub size: u64,
     pub images: u64,
     pub used_bytes: u64,
+    /// What their buffers take.
+    #[serde(default)]
+    pub held_bytes: u64,
 }
 
 /// A page of a backup.

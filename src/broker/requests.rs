@@ -138,6 +138,7 @@ impl Request<'_> {
                 if query.filter.is_some() {
                     return Err(Refusal::BadRequest("$GET takes no where; $CACHE does".into()));
                 }
+                self.connection.audit_request("get", subject);
                 if let Some(at) = query.at {
                     if query.max_age.is_some() {
                         return Err(Refusal::BadRequest("at cannot go with max_age".into()));
@@ -160,7 +161,9 @@ impl Request<'_> {
                         "$CACHE takes no at; $SUB.snapshot takes from".into(),
                     ));
                 }
-                Admin::check_pattern(account, query.subject.as_deref().unwrap_or(">"))?;
+                let pattern = query.subject.as_deref().unwrap_or(">");
+                Admin::check_pattern(account, pattern)?;
+                self.connection.audit_request("cache", pattern.as_bytes());
                 let name = subject::text(name).into();
                 Ok((!self.is_taken_by_bus()).then_some(Slow::Images { name, query: query.into() }))
             }
@@ -168,7 +171,9 @@ impl Request<'_> {
                 Err(Refusal::NotPermitted)
             }
             Reserved::History(subject) => {
-                Ok(Some(Slow::History { subject: subject.into(), question: read_body(body)? }))
+                let question = read_body(body)?;
+                self.connection.audit_request("history", subject);
+                Ok(Some(Slow::History { subject: subject.into(), question }))
             }
             Reserved::Admin(operation) => {
                 let operation = subject::text(operation).into();

@@ -29,15 +29,14 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(caches: Caches, memory: Arc<Memory>) -> Arc<Self> {
+    pub(super) fn new(caches: Caches, memory: Arc<Memory>, node: &str) -> Arc<Self> {
         Arc::new(Self {
             histories: caches.all.iter().map(|_| OnceLock::new()).collect(),
             caches,
             unstored: Unstored::default(),
-            monitor: Monitor::default(),
+            monitor: Monitor::new(node),
             memory,
             dictionary: Arc::new(Dictionary::standard()),
-
             with_spent_subscriptions: Mutex::default(),
             has_chores: Notify::new(),
         })

@@ -157,6 +157,7 @@ impl<'a> Subscribing<'a> {
             subscription.group.as_ref().is_some_and(|group| group.on_the_bus.is_some());
         let subscription = Arc::new(subscription);
         self.routes.add(&subscription, if group.is_some() { Way::Group } else { Way::Run });
+        self.connection.audit(|ledger| ledger.subscribe(&subscription, None, ""));
         self.table.insert(Entry::One(subscription));
         self.note_recap_listener(pattern);
         Ok(())
@@ -165,6 +166,8 @@ impl<'a> Subscribing<'a> {
     fn check(&self, pattern: &[u8]) -> Result<Grant, Refusal> {
         if !subject::is_pattern(pattern) || subject::tokens(pattern).count() > MAX_TOKENS {
             return Err(Refusal::BadSubject);
+        } else if self.connection.ledger.as_ref().is_some_and(|ledger| ledger.file().is_failing()) {
+            return Err(Refusal::Unaudited);
         }
         match self.connection.account.rights.load().grant(pattern) {
             Grant::Nothing => Err(Refusal::NotPermitted),
@@ -193,8 +196,14 @@ impl<'a> Subscribing<'a> {
         subscription
     }
 
-    /// Makes the route of one of a session's patterns.
-    fn route(&mut self, session: &Session, pattern: &[u8], grant: Grant) -> Arc<Subscription> {
+    /// Makes the route of one of a session's patterns. One that `is_followed` may not be its only one.
+    fn route(
+        &mut self,
+        session: &Session,
+        pattern: &[u8],
+        grant: Grant,
+        is_followed: bool,
+    ) -> Arc<Subscription> {
         let options = session.options();
         let mut subscription = self.subscription(session.key, session.tag.clone(), pattern, grant);
         // A picture without the connection's own updates would be wrong.
@@ -203,12 +212,16 @@ impl<'a> Subscribing<'a> {
         subscription.no_echo &= options.membership.role != Role::Shares;
         subscription.reads_fields = options.reads_fields();
         subscription.latest = options.latest;
+        subscription.is_metered = is_followed && self.connection.ledger.is_some();
         let subscription = Arc::new(subscription);
         // One that begins in history is routed once it has caught up.
         if options.images != Some(Images::Only) && options.from.is_none() && !is_queue(pattern) {
             self.routes.add_for(&subscription, session);
         }
         self.note_recap_listener(pattern);
+        let own_session = (!is_followed).then(|| session.clone());
+        self.connection
+            .audit(|ledger| ledger.subscribe(&subscription, own_session, session.prefix()));
         subscription
     }
 
@@ -267,7 +280,7 @@ impl<'a> Subscribing<'a> {
             let attached = self.vpn.durables.attach(&session, &subject::text(pattern));
             attached.inspect_err(|_| outbox.remove(session.key))?;
         }
-        let subscription = self.route(&session, pattern, grant);
+        let subscription = self.route(&session, pattern, grant, false);
         self.table.insert(Entry::One(subscription.clone()));
         if let Some(span) = span {
             self.vpn.new_replays.lock().push(Replay::new(span, session.clone(), subscription));
@@ -344,7 +357,16 @@ impl<'a> Subscribing<'a> {
             if !known.is_empty() {
                 self.make_room()?;
             }
-            let subscription = self.route(session, pattern, grant);
+            let subscription = self.route(session, pattern, grant, true);
+            let has_image = || {
+                self.vpn
+                    .caches()
+                    .holding(pattern)
+                    .is_some_and(|cache| cache.lock(pattern).1.is_some())
+            };
+            if subscription.is_metered && keeps_picture && has_image() {
+                subscription.count(1);
+            }
             self.table.change(&session.tag, |known| {
                 known.by_pattern.insert(pattern.into(), subscription)
             });
@@ -361,6 +383,7 @@ impl<'a> Subscribing<'a> {
         self.work.add_subscription();
         let old = self.table.change(&session.tag, |known| known.by_pattern.remove(pattern));
         if let Some(subscription) = old.flatten() {
+            self.connection.audit(|ledger| ledger.unsubscribe(&subscription));
             self.routes.remove(&subscription);
         }
     }
@@ -383,6 +406,7 @@ impl<'a> Subscribing<'a> {
 
     fn remove(&mut self, tag: &[u8]) {
         let Some(entry) = self.table.remove(tag) else { return };
+        self.connection.audit(|ledger| entry.routes().for_each(|route| ledger.unsubscribe(route)));
         if let Some(session) = entry.session() {
             self.connection.outbox.remove(session);
         }
@@ -481,6 +505,11 @@ pub fn apply_rights(vpn: &Vpn) {
                 let mut subscribing = Subscribing::lock(vpn, &connection, &mut habits);
                 some.iter().for_each(|subscription| subscribing.apply_rights(subscription));
             }
+            let rights = account.rights.load();
+            let is_withdrawn =
+                |it: &Arc<Subscription>| it.is_plain && rights.grant(&it.pattern) == Grant::Nothing;
+            *connection.withdrawn.lock() = all.into_iter().filter(is_withdrawn).collect();
+            connection.outbox.wake();
         }
     }
 }

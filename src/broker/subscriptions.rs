@@ -10,6 +10,7 @@ use hashbrown::HashTable;
 use super::outbox::SessionKey;
 use super::record::{Pattern, Tag};
 use super::router::Subscription;
+use crate::subject;
 
 pub enum Entry {
     /// A plain subscription, or a session on one pattern.
@@ -70,6 +71,22 @@ impl Subscriptions {
 
     pub fn has_plain(&self) -> bool {
         self.plain > 0
+    }
+
+    /// What the plain session is called in reports and events.
+    pub fn first_plain_patterns(&self) -> String {
+        let plain = self.routes().filter(|subscription| subscription.is_plain);
+        let first = plain.take(self.plain.min(4)).map(|plain| subject::text(&plain.pattern));
+        first.collect::<Vec<_>>().join(" ")
+    }
+
+    /// The number of patterns of each session that may have several, by its id.
+    pub fn counts(&self, plain: SessionKey) -> HashMap<u64, usize> {
+        let following = self.by_tag.iter().filter_map(|entry| match entry {
+            Entry::Following(following) => Some((following.session.id, following.by_pattern.len())),
+            Entry::One(_) => None,
+        });
+        following.chain([(plain.id, self.plain)]).collect()
     }
 
     pub fn get(&self, tag: &[u8]) -> Option<&Entry> {

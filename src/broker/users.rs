@@ -59,6 +59,8 @@ pub enum LoginRefused {
     Wrong,
     #[error("JWTs are not supported; use a password, a token or an nkey")]
     Jwt,
+    #[error("the audit file cannot be written")]
+    Unaudited,
 }
 
 /// A token as the settings hold it, after `sha256:`.

@@ -9,13 +9,14 @@ use parking_lot::{Mutex, RwLock};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+use super::audit::Audit;
 use super::backlog::Rules;
 use super::chores::{Chores, Departure, step_through};
 use super::connection::Connection;
 use super::durable::Durables;
 use super::history::{Checkpoints, Readers, Replay};
 use super::memory::Memory;
-use super::monitor::{Monitor, Raised};
+use super::monitor::Monitor;
 use super::outbox::Touched;
 use super::record::Message;
 use super::refusal::Refusal;
@@ -29,6 +30,7 @@ use super::work::Work;
 use crate::cache::{Cache, Caches, Image, Pools, Position, Reason};
 use crate::clock::{self, Millis};
 use crate::settings::{self, Limits, Settings};
+use crate::store::audit::AuditFile;
 use crate::store::disk::DiskBudget;
 use crate::store::history::History;
 use crate::store::journal::OpenError;
@@ -44,6 +46,7 @@ pub struct Resources {
     pub disk: Arc<DiskBudget>,
     pub spiller: Arc<Spiller>,
     pub(super) history_readers: Readers,
+    pub audit_file: Option<Arc<AuditFile>>,
     /// Where clients reach this node, as the other nodes tell theirs.
     pub advertise: Option<String>,
     /// Cancelled when the node is to send its clients elsewhere.
@@ -62,6 +65,7 @@ impl Resources {
             disk: Arc::new(DiskBudget::new(settings.data_dir.clone(), settings.limits.max_disk)),
             spiller: Arc::default(),
             history_readers: Readers::default(),
+            audit_file: settings.audit_file.as_ref().map(|_| Arc::default()),
             advertise: settings.advertise.clone(),
             draining: CancellationToken::new(),
             stopping: AtomicBool::new(false),
@@ -73,6 +77,7 @@ pub struct Vpn {
     pub name: String,
     pub resources: Arc<Resources>,
     pub remote: OnceLock<Arc<dyn Remote>>,
+    pub audit: Option<Audit>,
     pub(super) rules: Arc<Rules>,
     pub(super) routing: Arc<Routing>,
     pub durables: Arc<Durables>,
@@ -95,11 +100,16 @@ impl Vpn {
         journal_dir: &Path,
         resources: Arc<Resources>,
     ) -> Result<Arc<Self>, OpenError> {
-        let shared = Shared::new(caches, resources.memory.clone());
+        let shared = Shared::new(caches, resources.memory.clone(), &resources.node_name);
         let rules = Rules::new(settings.flow.clone());
         Ok(Arc::new(Self {
             name: name.into(),
             remote: OnceLock::new(),
+            audit: resources.audit_file.clone().map(|file| Audit {
+                file,
+                node: resources.node_name.clone(),
+                vpn: name.into(),
+            }),
             durables: Durables::open(
                 journal_dir,
                 &settings.durables,
@@ -322,22 +332,24 @@ impl Vpn {
         for event in self.monitor().take_unsent(now) {
             self.log(&event);
             let subject = [EVENT_PREFIX, event.kind.as_bytes()].concat();
-            let body = json!(EventReport::new(&self.resources.node_name, event)).to_string();
+            let body = json!(*event).to_string();
             self.maintain(now, |router| router.announce(Message::new(&subject, body.as_bytes())));
         }
     }
 
     /// JSON escapes whatever users' text could do to a log line.
-    fn log(&self, Raised { kind, total, detail, .. }: &Raised) {
+    fn log(&self, EventReport { kind, total, detail, .. }: &EventReport) {
         let vpn = &self.name;
-        match *kind {
-            "bus" | "replication"
+        match &**kind {
+            "audit" | "bus" | "replication"
                 if ["connected", "moved", "ready"].iter().any(|good| detail["state"] == *good) =>
             {
                 tracing::info!(vpn, total, "{kind}: {detail}")
             }
             "plugin" => tracing::warn!(vpn, total, "Mama Logs: {detail}"),
-            "ok" | "spill" | "admin" | "instance" => tracing::info!(vpn, total, "{kind}: {detail}"),
+            "ok" | "spill" | "admin" | "cleared" | "instance" => {
+                tracing::info!(vpn, total, "{kind}: {detail}")
+            }
             _ => tracing::warn!(vpn, total, "{kind}: {detail}"),
         }
     }

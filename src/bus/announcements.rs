@@ -14,6 +14,8 @@ use crate::cache::Reason;
 use crate::clock::{MILLISECOND, Nanos};
 use crate::subject;
 
+/// Bytes in another node's event that is kept for reports.
+const MAX_KEPT_EVENT: usize = 8 << 10;
 /// The reasons of a recap request that mean that the asking node has lost its publisher.
 const PUBLISHER_LOST: [Reason; 2] = [Reason::PublisherGone, Reason::PublisherSilent];
 /// Two publishers that answer one request at once, on two nodes, would leave its subject in doubt
@@ -79,7 +81,11 @@ impl Announcements {
         if payload.len() > MAX_BODY || !subject::is_literal(subject) {
             return;
         } else if subject.starts_with(EVENT_PREFIX) {
-            cluster.shared.keep_event(payload);
+            if payload.len() <= MAX_KEPT_EVENT
+                && let Ok(event) = serde_json::from_slice(payload)
+            {
+                cluster.vpn.monitor().keep_heard(event);
+            }
         } else if asked_for(&message, &[Reason::OrderUnknown]).is_some() {
             return self.stagger(subject, cluster, now);
         }

@@ -18,7 +18,7 @@ use super::view::report;
 use crate::broker::durable::Answer;
 use crate::broker::order::{Deletion, MessageId, Order, Span};
 use crate::broker::parcel::Parcel;
-use crate::broker::report::{BusState, EventReport, Health, InstanceReport};
+use crate::broker::report::{BusState, Health, InstanceReport};
 use crate::broker::{Account, Carrier, Counter, Message, Refusal, Remote, ReplyPath, Vpn};
 use crate::clock::{self, Nanos};
 use crate::subject;
@@ -145,10 +145,6 @@ impl Remote for Handle {
 
     fn state(&self) -> BusState {
         if self.shared.view.load().is_on_the_bus { BusState::Connected } else { BusState::CutOff }
-    }
-
-    fn events(&self) -> Vec<EventReport> {
-        self.shared.events.lock().clone().into()
     }
 
     fn instances(&self) -> Vec<InstanceReport> {

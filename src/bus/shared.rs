@@ -1,6 +1,6 @@
 //! What the link shares with the broker's threads and with the tasks that answer requests.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -21,13 +21,10 @@ use super::view::View;
 use super::wire;
 use crate::broker::order::{Deletion, Order, OriginId};
 use crate::broker::parcel::Parcel;
-use crate::broker::report::EventReport;
+
 use crate::broker::{Counter, Message, Monitor, Vpn, is_queue};
 use crate::clock::{self, Nanos};
 use crate::{settings, subject};
-
-const KEPT_EVENTS: usize = 256;
-const MAX_EVENT_BYTES: usize = 8 << 10;
 
 /// Replaces the file of deletions with these bytes.
 pub type SaveDeletions = Box<dyn Fn(&[u8]) -> io::Result<()> + Send + Sync>;
@@ -52,8 +49,7 @@ pub struct Shared {
     pub stalls: Mutex<Stalls>,
     pub deletions: Mutex<Deletions>,
     save_deletions: SaveDeletions,
-    /// The other nodes' latest.
-    pub events: Mutex<VecDeque<EventReport>>,
+
     /// When the link last ran. A node that was frozen must not answer before it has noticed.
     pub last_run: AtomicU64,
     pub publishers_listen: AtomicBool,
@@ -93,7 +89,7 @@ impl Shared {
             stalls: Mutex::new(Stalls::new(now)),
             deletions: Mutex::new(deletions),
             save_deletions,
-            events: Mutex::default(),
+
             last_run: AtomicU64::new(now),
             publishers_listen: AtomicBool::new(false),
             cut_off_publishers: Mutex::default(),
@@ -155,16 +151,6 @@ impl Shared {
         let own = &view.own[cache_number];
         let is_awake = now < self.last_run.load(Relaxed) + self.timeout;
         own.standing.patterns.is_empty() || (own.answers && is_awake)
-    }
-
-    /// Keeps another node's event for the console.
-    pub fn keep_event(&self, json: &[u8]) {
-        let event = (json.len() <= MAX_EVENT_BYTES).then(|| serde_json::from_slice(json).ok());
-        let mut events = self.events.lock();
-        events.extend(event.flatten());
-        if events.len() > KEPT_EVENTS {
-            events.pop_front();
-        }
     }
 
     /// Returns those of `deletions` that are new, once they have been saved.

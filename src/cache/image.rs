@@ -198,6 +198,10 @@ impl Image {
         self.content.bytes().len()
     }
 
+    pub fn buffer_size(&self) -> usize {
+        self.content.capacity()
+    }
+
     /// An estimate of all the memory held, in bytes.
     #[inline]
     pub fn footprint(&self) -> usize {

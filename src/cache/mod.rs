@@ -35,7 +35,7 @@ pub use lines::{Arrival, Envelope, Ticket};
 pub use marks::Reason;
 pub use outcome::{Effect, Outcome, Problem};
 pub use plugin::{Decision, Decoded, Message, Plugin, built_in};
-pub use pool::{Pools, best_sizes, size_class};
+pub use pool::{Pools, best_sizes};
 pub use prefetch::prefetch;
 pub use saved::SavedImage;
 #[cfg(any(test, fuzzing))]

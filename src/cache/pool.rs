@@ -11,6 +11,8 @@ use crate::market::table::Shape;
 /// Bytes that each pool keeps for reuse. The rest goes back to the allocator, for other sizes.
 const KEPT_BYTES: usize = 8 << 20;
 const PAGE: usize = 4096;
+/// About what the kernel keeps for an image that has a mapping of its own, in bytes.
+const MAPPING_COST: u64 = 200;
 /// The largest size that is ever suggested for a pool.
 const LARGEST_SUGGESTED: u64 = 256 << 10;
 
@@ -44,6 +46,13 @@ impl Pools {
     /// The size of the buffer that `len` bytes get.
     pub fn capacity_for(&self, len: usize) -> usize {
         self.sizes.into_iter().find(|&size| size >= len).unwrap_or(len.next_multiple_of(PAGE))
+    }
+
+    /// Rounds an image's size up for a histogram, by 32 bytes or a sixteenth at most, and never
+    /// past the buffer that it gets now.
+    pub fn size_class(&self, len: usize) -> u64 {
+        let rounded = len.max(1).next_multiple_of((len.next_power_of_two() / 32).max(32));
+        rounded.min(self.capacity_for(len)) as u64
     }
 
     /// A buffer of `len` bytes, which the caller fills.
@@ -125,13 +134,9 @@ impl Buffer {
     }
 }
 
-/// Rounds an image's size up for a histogram, by 32 bytes or a sixteenth at most.
-pub fn size_class(len: usize) -> u64 {
-    len.max(1).next_multiple_of((len.next_power_of_two() / 32).max(32)) as u64
-}
-
-/// The five sizes that waste least on `histogram`, which counts images by size class.
-pub fn best_sizes(histogram: &BTreeMap<u64, u64>) -> Option<[u64; 5]> {
+/// The five sizes that waste least on `histogram`, which counts images by size class, and the bytes
+/// that the buffers would then take.
+pub fn best_sizes(histogram: &BTreeMap<u64, u64>) -> Option<([u64; 5], u64)> {
     let classes: Vec<(u64, u64)> =
         histogram.range(..=LARGEST_SUGGESTED).map(|(&size, &count)| (size, count)).collect();
     // `best[n]` is the least memory for the first n classes with the pools so far, and their sizes.
@@ -149,11 +154,26 @@ pub fn best_sizes(histogram: &BTreeMap<u64, u64>) -> Option<[u64; 5]> {
             }
         }
     }
-    let mut sizes = best.pop()?.1;
-    while sizes.len() < 5 {
-        sizes.push(sizes.last()? * 2);
-    }
-    sizes.try_into().ok()
+    // The largest images may be better off with pages of their own than with a pool.
+    let with_the_rest = best.into_iter().filter_map(|(bytes, mut sizes)| {
+        let largest = *sizes.last()?;
+        let rest = histogram.range(largest + 1..);
+        // A pool that is left over must not take in images that were counted as alone.
+        while sizes.len() < 5 {
+            let spare = sizes.last()? * 2;
+            if rest.clone().next().is_some_and(|(&size, _)| size <= spare) {
+                return None;
+            }
+            sizes.push(spare);
+        }
+        let alone: u64 =
+            rest.clone().map(|(size, images)| size.next_multiple_of(PAGE as u64) * images).sum();
+        let mappings: u64 = rest.map(|(_, images)| images * MAPPING_COST).sum();
+        Some((sizes.try_into().ok()?, bytes + alone, mappings))
+    });
+    let (sizes, bytes, _) =
+        with_the_rest.rev().min_by_key(|&(_, bytes, mappings)| bytes + mappings)?;
+    Some((sizes, bytes))
 }
 
 #[cfg(test)]
@@ -176,8 +196,34 @@ mod tests {
     #[test]
     fn suggested_sizes_follow_the_crowds() {
         let crowds = [(64, 900), (96, 1), (128, 900), (512, 900), (1024, 900), (4096, 900)];
-        assert_eq!(best_sizes(&crowds.into()), Some([64, 128, 512, 1024, 4096]));
-        assert_eq!(best_sizes(&[(96, 3)].into()), Some([96, 192, 384, 768, 1536]));
+        assert_eq!(best_sizes(&crowds.into()), Some(([64, 128, 512, 1024, 4096], 5_241_728)));
+        assert_eq!(best_sizes(&[(96, 3)].into()), Some(([96, 192, 384, 768, 1536], 288)));
         assert_eq!(best_sizes(&BTreeMap::new()), None);
+    }
+
+    #[test]
+    fn suggested_sizes_take_what_is_said_and_never_more_than_the_present_ones() {
+        let mut random = fastrand::Rng::with_seed(7);
+        let now = Pools::new([100, 330, 660, 1460, 4400]);
+        for _ in 0..200 {
+            let mut histogram = BTreeMap::new();
+            for _ in 0..random.usize(1..9) {
+                let most = 1 << random.u32(6..17);
+                histogram.insert(now.size_class(random.usize(1..most)), random.u64(1..1000));
+            }
+            let held = |pools: &Pools| -> u64 {
+                histogram
+                    .iter()
+                    .map(|(&size, images)| pools.capacity_for(size as usize) as u64 * images)
+                    .sum()
+            };
+            let (sizes, bytes) = best_sizes(&histogram).unwrap();
+            let mappings: u64 =
+                histogram.range(4401..).map(|(_, images)| images * MAPPING_COST).sum();
+            assert!(
+                bytes == held(&Pools::new(sizes)) && bytes <= held(&now) + mappings,
+                "{histogram:?}"
+            );
+        }
     }
 }

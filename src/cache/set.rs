@@ -49,6 +49,8 @@ pub struct Caches {
     by_pattern: ArcSwap<Trie<usize>>,
     /// The patterns that were added to the first cache while running.
     added: Mutex<Vec<String>>,
+    /// Those that the settings have given to each cache since the start. Its lock comes second.
+    configured: Mutex<Vec<(usize, String)>>,
 }
 
 impl Caches {
@@ -62,7 +64,12 @@ impl Caches {
                 *by_pattern.entry(pattern.as_bytes()) = number;
             }
         }
-        Self { all, by_pattern: ArcSwap::from_pointee(by_pattern), added: Mutex::default() }
+        Self {
+            all,
+            by_pattern: ArcSwap::from_pointee(by_pattern),
+            added: Mutex::default(),
+            configured: Mutex::default(),
+        }
     }
 
     /// Has the first cache hold `pattern` too, unless there are too many such patterns.
@@ -79,6 +86,27 @@ impl Caches {
         self.by_pattern.store(Arc::new(by_pattern));
         added.push(pattern.to_owned());
         true
+    }
+
+    /// Has a cache hold a pattern that its settings have gained.
+    pub fn configure_pattern(&self, number: usize, pattern: &str) {
+        let _changing = self.added.lock();
+        let mut by_pattern = Trie::clone(&self.by_pattern.load());
+        *by_pattern.entry(pattern.as_bytes()) = number;
+        self.by_pattern.store(Arc::new(by_pattern));
+        self.configured.lock().push((number, pattern.into()));
+    }
+
+    /// All that a cache holds now.
+    pub fn patterns_of(&self, number: usize) -> Vec<String> {
+        let mut patterns = self.all[number].settings.subjects.clone();
+        patterns.extend(
+            self.configured.lock().iter().filter(|it| it.0 == number).map(|it| it.1.clone()),
+        );
+        if number == 0 {
+            patterns.extend(self.added_patterns());
+        }
+        patterns
     }
 
     pub fn added_patterns(&self) -> Vec<String> {

@@ -83,7 +83,7 @@ fn ladder(mut levels: Vec<Level>, depth: usize) -> String {
 /// The decimals that the most exact of `numbers` needs, so that a column lines up.
 fn decimals(numbers: impl Iterator<Item = f64>) -> usize {
     let needed = |number: f64| number.to_string().split('.').nth(1).map_or(0, str::len);
-    numbers.map(needed).max().unwrap_or(0).min(10)
+    numbers.map(needed).max().unwrap_or(0)
 }
 
 #[cfg(test)]

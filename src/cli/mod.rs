@@ -8,6 +8,7 @@ mod export;
 mod get;
 mod history;
 mod ladder;
+mod log;
 mod pace;
 mod passwd;
 mod publish;
@@ -18,6 +19,7 @@ mod show_config;
 mod subscribe;
 mod text;
 mod token;
+pub mod usage;
 mod view;
 
 use std::io::{self, Write};
@@ -53,6 +55,8 @@ enum Command {
     Durable(admin::durable::Durable),
     /// Have a node send its clients to the other nodes, and then exit
     Drain(admin::drain::Drain),
+    /// Report from audit files who got what, by user, day and subject
+    Usage(usage::Usage),
     /// Check the settings, and print each one in force with its source
     Config(show_config::ShowConfig),
     /// Hash a password from standard input, for [users.NAME]
@@ -102,6 +106,7 @@ impl Command {
             Self::Cache(command) => as_client(command.run())?,
             Self::Durable(command) => as_client(command.run())?,
             Self::Drain(command) => as_client(command.run())?,
+            Self::Usage(command) => return command.run(),
             Self::Config(command) => command.run()?,
             Self::Passwd => passwd::run()?,
             Self::Token => token::run()?,

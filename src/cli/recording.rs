@@ -66,7 +66,7 @@ pub fn read(
 }
 
 /// Unzips `input` if it is gzipped.
-fn unzipped(input: impl Read + 'static) -> io::Result<Box<dyn BufRead>> {
+pub fn unzipped(input: impl Read + 'static) -> io::Result<Box<dyn BufRead>> {
     let mut input = BufReader::new(input);
     Ok(match input.fill_buf()?.starts_with(&GZIP_MAGIC) {
         true => Box::new(BufReader::new(MultiGzDecoder::new(input))),

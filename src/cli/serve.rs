@@ -11,15 +11,15 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::{error, info, warn};
 
 use super::demo;
+use super::log::{self, LevelSetter, Queue};
 use super::text::printable;
 use crate::config::{Loaded, Sources};
-use crate::log::{self, Queue};
 use crate::server::Server;
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "SIGHUP rereads users and certificates. SIGTERM and SIGINT save the images and exit. SIGUSR2 first sends the clients to other nodes."
+    after_help = "SIGHUP rereads users, certificates, the log's level and added subjects, and reopens the audit file. SIGTERM and SIGINT save the images and exit. SIGUSR2 first sends the clients to other nodes."
 )]
 pub struct Serve {
     #[command(flatten)]
@@ -33,6 +33,7 @@ pub struct Serve {
 struct Outputs {
     stdout: Arc<Queue>,
     stderr: Arc<Queue>,
+    level: LevelSetter,
 }
 
 impl Serve {
@@ -44,8 +45,8 @@ impl Serve {
         allow_all_open_files();
         let runtime = tokio::runtime::Runtime::new()?;
         let loaded = self.load(demo_dir)?;
-        let stderr = log::start(&loaded.settings.log)?;
-        let outputs = Outputs { stdout: Queue::start(io::stdout())?, stderr };
+        let (stderr, level) = log::start(&loaded.settings.log)?;
+        let outputs = Outputs { stdout: Queue::start(io::stdout())?, stderr, level };
         log_notes(&loaded);
         let outcome = runtime.block_on(self.serve(loaded.settings, demo_dir, &outputs));
         // After a failure, a task may be waiting for the part that died.
@@ -77,7 +78,7 @@ impl Serve {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut drain = signal(SignalKind::user_defined2())?;
-        let server = Server::start(settings, Default::default()).await?;
+        let mut server = Server::start(settings, Default::default()).await?;
         // Whoever sees the ready line can then read what the start had to say. The listeners run
         // on other threads meanwhile.
         outputs.stderr.drain();
@@ -93,7 +94,7 @@ impl Serve {
                 _ = interrupt.recv() => break,
                 _ = drain.recv() => server.drain(),
                 () = server.drained() => break,
-                _ = hangup.recv() => match self.reload(&server, demo_dir) {
+                _ = hangup.recv() => match self.reload(&mut server, demo_dir, &outputs.level) {
                     Ok(()) => info!("reloaded the settings"),
                     Err(why) => error!("kept the old settings: {}", printable(&format!("{why:#}"))),
                 },
@@ -105,10 +106,19 @@ impl Serve {
         Ok(())
     }
 
-    fn reload(&self, server: &Server, demo_dir: Option<&Path>) -> Result<()> {
+    fn reload(
+        &self,
+        server: &mut Server,
+        demo_dir: Option<&Path>,
+        log_level: &LevelSetter,
+    ) -> Result<()> {
+        server.reopen_audit_file();
         let loaded = self.load(demo_dir)?;
         log_notes(&loaded);
-        server.reload(loaded.settings)
+        let level = loaded.settings.log.level;
+        server.reload(loaded.settings)?;
+        log_level.set(level);
+        Ok(())
     }
 }
 

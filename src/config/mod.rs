@@ -27,19 +27,20 @@ use given::Givens;
 const MAX_FILE_SIZE: u64 = 16 * MIB;
 
 /// Where settings come from, besides the defaults and `mama.properties`.
-#[derive(Clone, Debug, Default, clap::Args)]
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "cli", derive(clap::Args))]
 pub struct Sources {
     /// Read settings from this TOML file
-    #[arg(long, value_name = "FILE")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "FILE"))]
     pub config: Option<PathBuf>,
     /// Set one key, such as flow.publish_wait=100ms; may be repeated
-    #[arg(long = "set", value_name = "KEY=VALUE")]
+    #[cfg_attr(feature = "cli", arg(long = "set", value_name = "KEY=VALUE"))]
     pub sets: Vec<String>,
     /// Cache these subjects in place of md.>; may be repeated
-    #[arg(long = "cache", value_name = "PATTERN")]
+    #[cfg_attr(feature = "cli", arg(long = "cache", value_name = "PATTERN"))]
     pub caches: Vec<String>,
     /// Read a PubSub+ Cache instance's configuration file
-    #[arg(long, value_name = "FILE")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "FILE"))]
     pub solcache_config: Option<PathBuf>,
 }
 

@@ -63,6 +63,7 @@ fn settings(root: &Section) -> Settings {
         log: log(&root.table("log"), default.log),
         limits: limits(&root.table("limits"), default.limits),
         buffer_sizes: root.table("pools").or("buffer_sizes", buffer_sizes, default.buffer_sizes),
+        audit_file: root.table("audit").optional("file", &values::new_file()),
         vpns: vpns(root),
         tls: Some(root.table("tls")).filter(Section::is_present).map(|tls| Tls {
             cert: tls.required("cert", file()),
@@ -249,6 +250,7 @@ fn cache(table: &Section) -> Cache {
         max_subjects: table.or("max_subjects", count(ANY_COUNT), default.max_subjects),
         max_memory: table.or("max_memory", size(ANY_SIZE), default.max_memory),
         lifetime: table.or("lifetime", ANY_TIME, default.lifetime),
+        clear_at: table.optional("clear_at", &values::daily()),
         history: table.or("history", ANY_TIME, default.history),
         history_max_disk: table.or("history_max_disk", size(ANY_SIZE), default.history_max_disk),
     };

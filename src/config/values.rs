@@ -9,6 +9,7 @@ use std::time::Duration;
 use toml::Value;
 
 use super::given::Given;
+use crate::daily::Daily;
 use crate::settings::{GIB, KIB, MIB, Secret};
 use crate::subject;
 
@@ -255,6 +256,16 @@ pub fn directory() -> impl Kind<Value = PathBuf> {
     scalar("a directory's path", |text| filled(text).map(PathBuf::from), show_path)
 }
 
+/// A file that need not exist yet.
+pub fn new_file() -> impl Kind<Value = PathBuf> {
+    scalar("a file's path", |text| filled(text).map(PathBuf::from), show_path)
+}
+
+pub fn daily() -> impl Kind<Value = Daily> {
+    let expected = r#"a time of day and an IANA time zone, such as "06:00 America/New_York""#;
+    scalar(expected, |text| text.parse().ok(), |daily: &Daily| daily.to_string().into())
+}
+
 /// A file that exists.
 pub fn file() -> impl Kind<Value = PathBuf> {
     let parse = |value: &Value| {
@@ -334,8 +345,9 @@ pub fn origin() -> impl Kind<Value = String> {
 }
 
 pub fn server_url() -> impl Kind<Value = Secret> {
-    let parse =
-        |text: &str| text.parse::<async_nats::ServerAddr>().ok().map(|_| Secret(text.to_owned()));
+    let parse = |text: &str| {
+        text.parse::<crate::server_url::ServerUrl>().ok().map(|_| Secret(text.to_owned()))
+    };
     let show = |url: &Secret| match url.0.rsplit_once('@') {
         Some((_, host)) => format!("{HIDDEN}@{host}").into(),
         None => show_text(&url.0),

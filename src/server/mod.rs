@@ -1,7 +1,9 @@
 //! Putting a node together from its settings, and taking it apart again.
 
+mod auditor;
 mod caches;
 mod recorder;
+mod reload;
 mod saved;
 #[cfg(test)]
 mod tests;
@@ -13,13 +15,15 @@ use std::sync::Arc;
 
 use anyhow::Context as _;
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
+use self::auditor::Auditor;
 use self::recorder::Recorder;
 use self::saved::SavedImages;
-use crate::broker::{Broker, Resources, Vpn};
+use crate::broker::{Broker, Resources, Vpn, schedule};
 use crate::cache::{Plugin, Pools};
 use crate::listen::socket::{self, Context};
 use crate::listen::tls::Tls;
@@ -66,7 +70,8 @@ pub struct Server {
     context: Context,
     addresses: [Option<SocketAddr>; 3],
     node: Arc<Node>,
-    started_with: Settings,
+    /// Those in force.
+    settings: Settings,
     drained: CancellationToken,
 }
 
@@ -75,6 +80,7 @@ struct Node {
     broker: Arc<Broker>,
     saved: Vec<SavedImages>,
     recorders: Vec<Recorder>,
+    auditor: Mutex<Option<Auditor>>,
     vitals: Vitals,
     _lock: data_dir::Guard,
 }
@@ -103,7 +109,7 @@ impl Server {
             context,
             addresses: [None; 3],
             node,
-            started_with: settings,
+            settings,
             drained: CancellationToken::new(),
         };
         server.start_tasks().await?;
@@ -111,7 +117,7 @@ impl Server {
     }
 
     async fn start_tasks(&mut self) -> anyhow::Result<()> {
-        let (context, settings) = (&self.context, &self.started_with);
+        let (context, settings) = (&self.context, &self.settings);
         let listeners = [
             bind("nats", settings.listen.nats.as_deref()).await?,
             bind("amqp", settings.listen.amqp.as_deref()).await?,
@@ -175,30 +181,6 @@ impl Server {
         self.addresses[2]
     }
 
-    /// Takes over the users, rights and certificate of `settings`: all of them, or none.
-    pub(crate) fn reload(&self, settings: Settings) -> anyhow::Result<()> {
-        // A file that was caught half saved must not open the doors.
-        let (broker, tls) = (&self.context.broker, &self.context.tls);
-        let loses_users = settings.users.is_empty() && broker.has_users();
-        anyhow::ensure!(!loses_users, "removing the last user takes a restart");
-        let loses_tls = settings.tls.is_none() && tls.acceptor().is_some();
-        anyhow::ensure!(!loses_tls, "turning tls off takes a restart");
-        let tls = settings.tls.as_ref().map(Tls::load).transpose()?;
-        self.context.broker.replace_users(&settings).map_err(anyhow::Error::msg)?;
-        self.context.tls.set(tls);
-        let running = &self.started_with;
-        if (Settings {
-            users: running.users.clone(),
-            tls: running.tls.clone(),
-            no_auth_user: running.no_auth_user.clone(),
-            ..settings
-        }) != *running
-        {
-            tracing::warn!("settings other than users and tls have changed, and take a restart");
-        }
-        Ok(())
-    }
-
     /// Begins to send the clients to other nodes.
     pub(crate) fn drain(&self) {
         self.context.broker.resources.draining.cancel();
@@ -232,6 +214,7 @@ impl Server {
         let closed = spawn_blocking(move || {
             let saved = node.save(SavedImages::save_and_seal);
             node.recorders.iter().for_each(|recorder| recorder.stop(saved.is_ok()));
+            drop(node.auditor.lock().take());
             for vpn in node.broker.vpns() {
                 vpn.close();
                 vpn.publish_events(clock::now());
@@ -291,15 +274,20 @@ impl Node {
             let vpn = Vpn::open(name, vpn, caches, &folder.join("journal"), resources.clone())?;
             saved.push(SavedImages::load(vpn.clone(), folder.join("images"))?);
             recorders.extend(Recorder::start_all(&vpn, &folder.join("history"), &vitals)?);
+            schedule::clear_missed(&vpn);
             vpns.push(vpn);
         }
         let (spiller, store) =
             (resources.spiller.clone(), SpillStore::new(Box::new(files), resources.disk.clone()));
+        let audited = resources.audit_file.clone().zip(settings.audit_file.as_deref());
+        let auditor = audited.map(|(file, path)| Auditor::start(file, path, vpns.clone(), &vitals));
+        let auditor = Mutex::new(auditor.transpose()?);
         vitals.spawn_thread("spill", move || spiller.run(store))?;
         Ok(Self {
             broker: Arc::new(Broker::new(resources, vpns, settings)),
             saved,
             recorders,
+            auditor,
             vitals,
             _lock: lock,
         })

@@ -1,5 +1,6 @@
-//! What lives on disk: spill queues, the journal, saved images and history.
+//! What lives on disk: spill queues, the journal, saved images, history and the audit file.
 
+pub mod audit;
 pub mod data_dir;
 pub mod disk;
 pub mod history;

@@ -1,18 +1,25 @@
 // The binary that TICKWELL names, in a temporary directory on free loopback ports.
 
 import { connect } from "@nats-io/transport-node";
-import { execFileSync, spawn } from "node:child_process";
+import { execFileSync, spawn, spawnSync } from "node:child_process";
 import { once } from "node:events";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
 
+export const PATIENCE_MILLIS = 60_000;
+
 const binary = process.env.TICKWELL ?? "target/debug/tickwell";
 const env = { PATH: process.env.PATH };
 
 export function hash(password) {
   return execFileSync(binary, ["passwd"], { input: password, encoding: "utf8", env }).trim();
+}
+
+/** A token, and its digest for the settings. */
+export function newToken() {
+  return execFileSync(binary, ["token"], { encoding: "utf8", env }).trim().split("\n");
 }
 
 export class Broker {
@@ -24,8 +31,23 @@ export class Broker {
   http = "127.0.0.2:0";
 
   constructor(toml = "", flags = []) {
-    writeFileSync(join(this.#directory, "tickwell.toml"), toml);
+    this.configure(toml);
     this.#flags = flags;
+  }
+
+  /** For the next start or SIGHUP. */
+  configure(toml) {
+    writeFileSync(join(this.#directory, "tickwell.toml"), toml);
+  }
+
+  /** Starts a command against it. */
+  spawn(...args) {
+    return spawn(binary, [...args, "--server", this.nats], { env, stdio: "ignore" });
+  }
+
+  /** What a command prints, whatever its exit status. */
+  run(...args) {
+    return spawnSync(binary, [...args, "--server", this.nats], { encoding: "utf8", env }).stdout;
   }
 
   /** A second start takes the same ports. */
@@ -62,4 +84,16 @@ export class Broker {
 
 export function launchOptions() {
   return { executablePath: execFileSync("which", ["chromium"], { encoding: "utf8" }).trim() };
+}
+
+/** A nats-server on a free loopback port. */
+export async function startBus() {
+  const server = spawn("nats-server", ["-a", "127.0.0.1", "-p", "-1"], {
+    env: { PATH: `${env.PATH}:/usr/sbin` },
+  });
+  for await (const line of createInterface(server.stderr)) {
+    const address = /client connections on (\S+)/.exec(line)?.[1];
+    if (address) return { process: server, url: `nats://${address}` };
+  }
+  throw new Error("nats-server did not start");
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod amqp;
+mod audit;
 mod bus;
 mod cache;
 mod cli;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::Admin;
+use super::needle::Needle;
 use crate::broker::picture::Renderings;
 use crate::broker::refusal::Refusal;
 use crate::broker::report::{
@@ -12,7 +13,7 @@ use crate::broker::report::{
     Restored,
 };
 use crate::broker::router::{Asked, Import};
-use crate::cache::{Cache, Image, Position, Reason, SavedImage, Serving, best_sizes, size_class};
+use crate::cache::{Cache, Image, Position, Reason, SavedImage, Serving, best_sizes};
 use crate::market::Encoding;
 use crate::market::view::View;
 use crate::{clock, subject};
@@ -26,7 +27,7 @@ impl Admin {
         Self::check_pattern(&self.account, pattern)?;
         let (limit, rights) =
             (search.limit.unwrap_or(DEFAULT_PAGE).clamp(1, MAX_PAGE), self.account.rights.load());
-        let text = search.contains.as_deref().unwrap_or_default().as_bytes();
+        let needle = Needle::new(search.contains.as_deref());
         let after = search.after.as_deref().unwrap_or_default().as_bytes();
         let (mut first, mut total) = (BinaryHeap::<Vec<u8>>::new(), 0);
         let view = View::new(None, None, search.filter.as_deref())
@@ -34,8 +35,7 @@ impl Admin {
         self.vpn.caches().for_each(|cache, image| {
             let subject = image.subject();
             let matches = (!search.suspect || image.suspicion().is_some())
-                && (text.is_empty()
-                    || subject.windows(text.len()).any(|w| w.eq_ignore_ascii_case(text)))
+                && needle.is_in(subject)
                 && subject::covers(pattern.as_bytes(), subject)
                 && rights.may_hear(subject)
                 && image.is_in(&view, cache.dictionary(subject));
@@ -114,6 +114,9 @@ impl Admin {
 
     pub(super) fn export(&self, pattern: &str, from: u64) -> Result<Exported, Refusal> {
         Self::check_pattern(&self.account, pattern)?;
+        if from == 0 {
+            self.audit_request("backup", pattern)?;
+        }
         let mut records = Vec::new();
         let (images, next) = self.vpn.export(
             Position(from),
@@ -142,6 +145,7 @@ impl Admin {
             let taken = self.vpn.maintain(clock::now(), |router| router.import(image, how))?;
             *if taken { &mut result.restored } else { &mut result.skipped } += 1;
         }
+        self.note("restore-images", result.restored.into());
         Ok(result)
     }
 
@@ -151,14 +155,20 @@ impl Admin {
         let mut pools = sizes.map(|size| PoolReport { size, ..PoolReport::default() });
         let (mut larger, mut histogram) = (PoolReport::default(), BTreeMap::new());
         self.vpn.caches().for_each(|_, image| {
-            let len = image.len() as u64;
-            let pool = pools.iter_mut().find(|pool| pool.size >= len).unwrap_or(&mut larger);
-            (pool.images, pool.used_bytes) = (pool.images + 1, pool.used_bytes + len);
-            *histogram.entry(size_class(image.len())).or_default() += 1;
+            // One that has shrunk may still be in a larger buffer than its size calls for.
+            let held = image.buffer_size() as u64;
+            let pool = pools.iter_mut().find(|pool| pool.size == held).unwrap_or(&mut larger);
+            pool.images += 1;
+            pool.used_bytes += image.len() as u64;
+            pool.held_bytes += held;
+            *histogram.entry(self.vpn.resources.pools.size_class(image.len())).or_default() += 1;
         });
-        let best_sizes = best_sizes(&histogram);
+        let held: u64 = pools.iter().chain([&larger]).map(|pool| pool.held_bytes).sum();
+        let best =
+            best_sizes(&histogram).map(|best| if best.1 < held { best } else { (sizes, held) });
         let histogram = histogram.into_iter().map(|(size, images)| [size, images]).collect();
-        PoolsReport { pools: pools.into(), larger, histogram, best_sizes }
+        let (best_sizes, best_bytes) = best.unzip();
+        PoolsReport { pools: pools.into(), larger, histogram, best_sizes, best_bytes }
     }
 }
 

@@ -1,8 +1,11 @@
 //! Reports and actions for operators, held to the caller's rights. Those that walk the caches or
 //! wait for the disk must be called off the routing threads.
 
+mod connections;
+mod events;
 mod history;
 mod images;
+mod needle;
 pub(super) mod operations;
 mod sessions;
 mod stats;
@@ -12,10 +15,11 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+pub use self::events::EventSearch;
 pub use self::stats::JOURNAL_COUNTERS;
 use super::access::{Account, Grant};
 use super::refusal::Refusal;
-use super::report::{DurableReport, EventReport, InstanceReport, Retried};
+use super::report::{DurableReport, InstanceReport, Retried};
 use super::vpn::Vpn;
 use crate::cache::Cache;
 use crate::settings::DEFAULT_VPN;
@@ -59,8 +63,31 @@ impl Admin {
     }
 
     fn note(&self, action: &str, target: Value) {
+        self.audit("admin", json!({"action": action, "target": target}));
         let detail = || json!({"user": self.account.name, "action": action, "target": target});
         self.vpn.monitor().raise("admin", detail);
+    }
+
+    pub fn audit(&self, event: &str, detail: Value) {
+        if let Some(audit) = &self.vpn.audit {
+            audit.write(event, &self.account.name, detail);
+        }
+    }
+
+    /// Notes a request for images or history that belongs to no connection. It stands for a login
+    /// too, and so is refused while the audit file cannot be written.
+    pub fn audit_request(&self, kind: &str, pattern: &str) -> Result<(), Refusal> {
+        Self::check_pattern(&self.account, pattern)?;
+        if self
+            .vpn
+            .audit
+            .as_ref()
+            .is_some_and(|audit| audit.file.is_failing() || audit.file.is_full())
+        {
+            return Err(Refusal::Unaudited);
+        }
+        self.audit("request", json!({"subject": pattern, "request": kind}));
+        Ok(())
     }
 
     /// A user who is no admin sees only its own durables, and the queues that it may consume.
@@ -124,16 +151,5 @@ impl Admin {
             Some(remote) => remote.instances(),
             None => self.vpn.caches().all.iter().map(local).collect(),
         }
-    }
-
-    /// The latest of this node and of those on its bus, oldest first.
-    pub fn events(&self) -> Result<Vec<EventReport>, Refusal> {
-        self.require_admin()?;
-        let own = self.vpn.monitor().recent().into_iter();
-        let mut events: Vec<_> =
-            own.map(|event| EventReport::new(&self.vpn.resources.node_name, event)).collect();
-        events.extend(self.vpn.remote.get().into_iter().flat_map(|remote| remote.events()));
-        events.sort_by_key(|event| event.unix_ms);
-        Ok(events)
     }
 }

@@ -19,7 +19,9 @@ pub fn answer(admin: &Admin, operation: &str, body: &[u8]) -> Result<Vec<u8>, Re
     let target = || read_body::<Target>(body);
     let answer = match operation {
         "stats" => json!(admin.stats()),
-        "sessions" => json!(admin.sessions().iter().take(MAX_PAGE).collect::<Vec<_>>()),
+        "sessions" => json!(
+            admin.sessions(None, Default::default()).iter().take(MAX_PAGE).collect::<Vec<_>>()
+        ),
         "pools" => json!(admin.pools()),
         "instances" => json!(admin.instances()),
         "durables" => json!(admin.durables()),

@@ -52,10 +52,9 @@ impl Admin {
         let own = Counter::ALL
             .iter()
             .map(|&(counter, name, _)| (name.into(), vpn.monitor().count(counter)));
-        let mut added = vpn.caches().added_patterns();
-        let mut cache = |(number, cache): (usize, &Cache)| CacheReport {
+        let cache = |(number, cache): (usize, &Cache)| CacheReport {
             name: cache.name.clone(),
-            patterns: [cache.settings.subjects.clone(), std::mem::take(&mut added)].concat(),
+            patterns: vpn.caches().patterns_of(number),
             subjects: cache.subjects(),
             suspect: cache.suspects(),
             bytes: cache.bytes(),
@@ -75,11 +74,13 @@ impl Admin {
             node: resources.node_name.clone(),
             vpn: vpn.name.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
+            unix_ms: now,
             uptime_seconds: (now - resources.started) / 1000,
             health: vpn.health(),
             bus: vpn.remote.get().map(|remote| remote.state()),
             replication: replicas
                 .map(|replicas| replicas.problem().unwrap_or_else(|| "ready".into())),
+            audit_writable: resources.audit_file.as_ref().map(|file| !file.is_failing()),
             connections: connections.len() as u64,
             subscriptions: connections
                 .iter()
@@ -96,7 +97,7 @@ impl Admin {
             spill_bytes: resources.disk.used(Use::Spill),
             durable_bytes: resources.disk.used(Use::Durable),
             max_disk: resources.limits.max_disk,
-            caches: vpn.caches().all.iter().enumerate().map(&mut cache).collect(),
+            caches: vpn.caches().all.iter().enumerate().map(cache).collect(),
             counters: own.chain(journal).collect(),
             events: vpn.monitor().event_totals(),
             limits: vpn.monitor().limit_totals(),

@@ -74,10 +74,7 @@ fn histories_of(shared: &Shared, pattern: &[u8]) -> Result<Vec<(usize, Arc<Histo
     let overlaps = |own: &String| subject::overlap(own.as_bytes(), pattern);
     let is_concerned = |&number: &usize| match subject::is_literal(pattern) {
         true => caches.finder().find(pattern) == Some(number),
-        false => {
-            caches.all[number].settings.subjects.iter().any(overlaps)
-                || (number == 0 && caches.added_patterns().iter().any(overlaps))
-        }
+        false => caches.patterns_of(number).iter().any(overlaps),
     };
     let with_history = |number: usize| match shared.history_of(number) {
         Some(history) => Ok((number, history.clone())),

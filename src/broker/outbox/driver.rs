@@ -1,6 +1,6 @@
 //! The lock around a connection's sessions, and what its writer waits on.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -19,6 +19,7 @@ use super::sessions::{BacklogId, Gauges, Publisher, Sessions};
 use super::subscriber::Subscriber;
 use super::turns::SHARED;
 use crate::broker::backlog::{Hold, Rules};
+use crate::broker::ids::Ids;
 use crate::broker::picture::{Change, Owed, Picture, Place, Renderings, Sink};
 use crate::broker::record::{Kind, Record, Records, Run, Tag};
 use crate::broker::spiller::Spiller;
@@ -407,10 +408,8 @@ impl Outbox {
         pattern: &[u8],
         shares: bool,
     ) -> SessionKey {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        self.with(|sessions| {
-            sessions.open(NEXT_ID.fetch_add(1, Relaxed), tag, terms, pattern, shares)
-        })
+        static IDS: Ids = Ids::new();
+        self.with(|sessions| sessions.open(IDS.next(), tag, terms, pattern, shares))
     }
 
     /// Drops a session with its backlog.
@@ -467,6 +466,7 @@ impl Outbox {
         let none = Sessions::new(self.subscriber.clone(), &sessions.shared_backlog.rules);
         let old = std::mem::replace(&mut *sessions, none);
         drop(sessions);
+        old.note_end(self.closed.get() == Some(&Closed::ByAdmin));
         old.slab
             .iter()
             .filter_map(|(_, session)| session.stream.replay())

@@ -68,6 +68,19 @@ impl Session {
         &self.terms.options
     }
 
+    /// What its name in reports has before its pattern.
+    pub(in crate::broker) fn prefix(&self) -> &str {
+        &self.terms.prefix
+    }
+
+    /// So far, without events.
+    pub(in crate::broker) fn messages_delivered(&self) -> u64 {
+        let sessions = self.outbox.lock();
+        sessions
+            .get(self.key)
+            .map_or(0, |session| session.stream.delivered - u64::from(session.stream.events))
+    }
+
     /// Passes deliveries to `take`, in order, until it returns false or none is ready. It runs
     /// with the outbox locked, so it must not call the broker, nor any session of the connection.
     ///

@@ -528,6 +528,7 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
         if !session.terms.hears_events {
             return Ok(());
         }
+        session.stream.events = session.stream.events.saturating_add(1);
         let (tag, json) = (session.tag.clone(), event.to_json());
         let delivery = Delivery {
             session: SessionKey { id: session.id, slot },

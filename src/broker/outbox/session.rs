@@ -85,6 +85,7 @@ pub struct Stream {
     pub extras: Option<Box<Extras>>,
     /// Deliveries so far, events included.
     pub delivered: u64,
+    pub events: u32,
     pub must_start: bool,
     /// It has been told of a loss, and not yet that it is mended.
     pub awaits_mended: bool,

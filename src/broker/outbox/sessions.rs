@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use serde_json::json;
 use slab::Slab;
 
 use super::inlet::{Added, Inlet, has_room_for_images};
@@ -137,8 +138,8 @@ impl Sessions {
     /// its slot until [`Self::remove`], and still delivers `last_word`.
     pub fn close(&mut self, key: SessionKey, last_word: Option<Event<'static>>) -> Option<Stream> {
         let session = self.live(key)?;
-        let closed =
-            Stream { is_closed: true, delivered: session.stream.delivered, ..Stream::default() };
+        let Stream { delivered, events, .. } = session.stream;
+        let closed = Stream { is_closed: true, delivered, events, ..Stream::default() };
         let old = std::mem::replace(&mut session.stream, closed);
         old.replay().inspect(|replay| replay.notify_one());
         session.owed.reset(false);
@@ -157,11 +158,44 @@ impl Sessions {
     }
 
     pub fn remove(&mut self, key: SessionKey) -> Option<Stream> {
+        if let Some(session) = self.get(key).filter(|session| self.is_behind(session)) {
+            self.raise_closed(Some(session), session.stream.queued_messages(), "unsubscribed");
+        }
         let old = self.close(key, None);
         if self.get(key).is_some() {
             self.slab.remove(key.slot as usize);
         }
         old
+    }
+
+    /// Whether ending a session would discard a long backlog. What a durable holds is not lost.
+    fn is_behind(&self, session: &SessionState) -> bool {
+        let stream = &session.stream;
+        (stream.has_shared_records && self.shared_backlog.is_slow())
+            || stream.backlog.as_ref().is_some_and(|backlog| backlog.is_slow())
+    }
+
+    /// Raises the event for a connection that has ended, if it was behind or an admin closed it.
+    pub fn note_end(&self, is_by_admin: bool) {
+        let all = || self.slab.iter().map(|(_, session)| session);
+        if is_by_admin || all().any(|session| self.is_behind(session)) {
+            let worst = all().max_by_key(|session| session.stream.queued_messages());
+            let undelivered = all().map(|session| session.stream.queued_messages()).sum();
+            self.raise_closed(
+                worst,
+                undelivered,
+                if is_by_admin { "admin" } else { "disconnected" },
+            );
+        }
+    }
+
+    #[cold]
+    fn raise_closed(&self, session: Option<&SessionState>, undelivered: u64, cause: &str) {
+        let detail = || json!({"undelivered": undelivered, "cause": cause});
+        self.subscriber
+            .shared
+            .monitor
+            .raise("closed", || self.subscriber.describe(session, detail()));
     }
 
     /// Lets `change` add to a session's backlogs, and sees to all that follows from that. Returns
@@ -530,14 +564,18 @@ impl Sessions {
         let fullest = backlogs().max_by(|a, b| a.fill().total_cmp(&b.fill()));
         let slowing = fullest.filter(|_| session.terms.options.conflate.is_none());
         let untold = stream.share.end.messages.saturating_sub(stream.passed.messages);
+        let unacknowledged = stream.window.as_ref().map_or(0, |window| window.unacknowledged());
+        let arrears = stream.feed().map(|feed| feed.reader.arrears()).unwrap_or_default();
         Gauges {
             buffer_bytes: backlogs().map(|backlog| backlog.queue.in_memory).sum(),
             disk_bytes: backlogs().map(|backlog| backlog.queue.on_disk).sum(),
-            messages: stream.queued_messages(),
+            messages: stream.queued_messages()
+                + arrears.messages.saturating_sub(unacknowledged as u64),
             fill: fullest.map_or(0.0, Backlog::fill),
-            is_slow: backlogs().any(Backlog::is_slow),
+            is_slow: backlogs().any(Backlog::is_slow)
+                || arrears.bytes > session.terms.rules.flow.max_connection_buffer_size / 2,
             verdict: slowing.map_or(Verdict::Go, |backlog| backlog.likely_verdict(now)),
-            unacknowledged: stream.window.as_ref().map_or(0, |window| window.unacknowledged()),
+            unacknowledged,
             dropped: stream.extras.as_ref().map_or(0, |extras| extras.dropped)
                 + (untold - stream.shared_messages()),
         }

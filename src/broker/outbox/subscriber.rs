@@ -14,6 +14,9 @@ pub struct Subscriber {
     pub connection: u64,
     /// The client's own name for itself.
     pub name: String,
+    pub address: String,
+    /// Names the session of the plain subscriptions, unless they are being changed just now.
+    pub plain_patterns: Box<dyn Fn() -> Option<String> + Send + Sync>,
     pub account: Arc<Account>,
     pub shared: Arc<Shared>,
 }
@@ -33,7 +36,10 @@ impl Subscriber {
         detail["session"] = session.map_or(0, |session| session.id).into();
         detail["connection"] = self.connection.into();
         detail["client"] = self.name.as_str().into();
-        detail["subscription"] = session.map(SessionState::label).unwrap_or_default().into();
+        detail["user"] = self.account.name.as_str().into();
+        detail["address"] = self.address.as_str().into();
+        let label = session.map(SessionState::label).filter(|label| !label.is_empty());
+        detail["subscription"] = label.or_else(&self.plain_patterns).unwrap_or_default().into();
         detail
     }
 

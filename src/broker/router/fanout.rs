@@ -251,6 +251,9 @@ impl<'a> Fanout<'a> {
                 for to in node.list(way) {
                     if to.wants(change.subject, touched.publisher.connection) {
                         accepted &= to.outbox.offer(to.session, change, made, touched);
+                        if to.is_metered && change.effect() != Some(Effect::Withheld) {
+                            to.count(1);
+                        }
                     }
                 }
             }

@@ -65,6 +65,8 @@ pub struct Subscription {
     pub reads_fields: bool,
     /// Its session conflates trades too.
     pub latest: bool,
+    /// The audit file needs its count, and its session cannot give that.
+    pub is_metered: bool,
     /// The user may hear only part of the pattern.
     pub is_restricted: AtomicBool,
     delivered: AtomicU64,
@@ -85,6 +87,7 @@ impl Subscription {
             no_echo: false,
             reads_fields: false,
             latest: false,
+            is_metered: false,
             is_restricted: AtomicBool::new(false),
             delivered: AtomicU64::new(0),
             limit: AtomicU64::new(u64::MAX),
@@ -114,6 +117,11 @@ impl Subscription {
     #[inline]
     pub fn is_spent(&self) -> bool {
         self.delivered.load(Relaxed) >= self.limit.load(Relaxed)
+    }
+
+    /// The messages that were queued for it.
+    pub fn delivered(&self) -> u64 {
+        self.delivered.load(Relaxed).min(self.limit.load(Relaxed))
     }
 
     /// Ends it after `total` messages in all. Returns false if it has had them already.

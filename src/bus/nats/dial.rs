@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use async_nats::ServerAddr;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::pem::PemObject;
@@ -22,6 +21,7 @@ use tokio_util::either::Either;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::protocol::{self, Operation, Parsed};
+use crate::server_url::ServerUrl;
 use crate::settings;
 
 const RETRY_STEP: Duration = Duration::from_millis(50);
@@ -54,7 +54,7 @@ pub struct Dialer {
     /// Whether its connections get the messages that they publish themselves.
     pub echoes: bool,
     settings: settings::Bus,
-    servers: Vec<ServerAddr>,
+    servers: Vec<ServerUrl>,
     /// The index of the server that is tried next.
     next: usize,
     name: String,
@@ -64,7 +64,7 @@ impl Dialer {
     /// `name` is what the servers' monitoring shows.
     pub fn new(settings: &settings::Bus, name: String) -> anyhow::Result<Self> {
         let servers = settings.servers.iter().map(|url| url.0.parse().ok());
-        let servers: Vec<ServerAddr> =
+        let servers: Vec<ServerUrl> =
             servers.collect::<Option<_>>().context("bus.servers: expected URLs")?;
         // Files are read again for each connection, so that they can be renewed.
         settings.credentials.as_deref().map(Credentials::read).transpose()?;
@@ -103,7 +103,7 @@ impl Dialer {
         }))
     }
 
-    async fn connect_to(&self, server: &ServerAddr) -> anyhow::Result<(Stream, Info)> {
+    async fn connect_to(&self, server: &ServerUrl) -> anyhow::Result<(Stream, Info)> {
         let mut result = Err(anyhow!("the server's name has no address"));
         for address in tokio::net::lookup_host((server.host(), server.port())).await? {
             let attempt = async { self.log_in(server, TcpStream::connect(address).await?).await };
@@ -116,7 +116,7 @@ impl Dialer {
         result
     }
 
-    async fn log_in(&self, server: &ServerAddr, tcp: TcpStream) -> anyhow::Result<(Stream, Info)> {
+    async fn log_in(&self, server: &ServerUrl, tcp: TcpStream) -> anyhow::Result<(Stream, Info)> {
         tcp.set_nodelay(true)?;
         let mut stream = Stream::Left(tcp);
         let line = read_line(&mut stream).await?;
@@ -126,7 +126,7 @@ impl Dialer {
         let info: Info = serde_json::from_slice(info).or(Err(protocol::Malformed))?;
         ensure!(info.headers, "the server does not carry headers");
         let settings::Bus { tls_ca, tls_cert, .. } = &self.settings;
-        let asks_for_tls = self.servers.iter().any(ServerAddr::tls_required);
+        let asks_for_tls = self.servers.iter().any(ServerUrl::asks_for_tls);
         let uses_tls = info.tls_required || asks_for_tls || tls_ca.is_some() || tls_cert.is_some();
         let mut stream = match stream {
             Stream::Left(tcp) if uses_tls => {
@@ -165,7 +165,7 @@ impl Dialer {
             "tls_required": uses_tls,
         });
         let decode = |text| json!(percent_decode_str(text).decode_utf8_lossy());
-        let in_url = self.servers.iter().find_map(|url| Some((url.username()?, url.password())));
+        let in_url = self.servers.iter().find_map(ServerUrl::login);
         match (&self.settings.user, &self.settings.password, in_url) {
             (Some(user), Some(password), _) => {
                 hello["user"] = json!(user);

@@ -318,10 +318,14 @@ async fn describe(bank: &Bank, entry: &Entry) -> Result<DurableInfo, Failure> {
         .filter(|member| !bank.is_lost(member.node))
         .map(|member| member.id)
         .collect();
+    let backlog = waiting + progress.out.len() as u64;
+    if let Some(bell) = bank.bells.lock().get(&entry.id) {
+        bell.backlog.store(backlog, std::sync::atomic::Ordering::Relaxed);
+    }
     Ok(DurableInfo {
         id: DurableId(entry.id),
         definition: entry.definition.clone(),
-        backlog: waiting + progress.out.len() as u64,
+        backlog,
         oldest_unix_ms: oldest.map(|found| found.time_ms),
         unacknowledged: progress
             .out

@@ -17,8 +17,8 @@ use crate::broker::feed::Feed;
 use crate::broker::{Account, Refusal};
 use crate::clock::{self, Millis, Nanos};
 use crate::store::journal::{
-    Append, DurableId, Ended, Held, Membership, Next, Outcome, Position, Receipt, Return, Role,
-    Subscriber, Taken,
+    Append, Arrears, DurableId, Ended, Held, MeanSize, Membership, Next, Outcome, Position,
+    Receipt, Return, Role, Subscriber, Taken,
 };
 
 /// Messages that are handed to a member ahead of its taking them.
@@ -35,12 +35,24 @@ pub struct Bell {
     pub leads: AtomicBool,
     /// About how many of those are waiting.
     pub passing: AtomicU64,
+    /// The backlog as it was last counted. Counting takes the bus, so it is done only when a report wants it.
+    pub backlog: AtomicU64,
+    pub wants_count: AtomicBool,
 }
 
 impl Bell {
     pub fn new(entry: Arc<Entry>) -> Arc<Self> {
-        let (seats, rung, leads, passing) = Default::default();
-        Arc::new(Self { entry, seats, rung, has_news: true.into(), leads, passing })
+        let (seats, rung, leads, passing, backlog, wants_count) = Default::default();
+        Arc::new(Self {
+            entry,
+            seats,
+            rung,
+            has_news: true.into(),
+            leads,
+            passing,
+            backlog,
+            wants_count,
+        })
     }
 
     pub fn ring_for_news(&self) {
@@ -87,6 +99,8 @@ pub struct State {
     /// Messages that are lost, and that it has not been told of.
     pub lost: u64,
     credit: Option<usize>,
+    /// Of the messages that it was handed.
+    sizes: MeanSize,
     last_ticket: u64,
     /// Releasing a delivery with a ticket up to this does not count: one before it has.
     released_up_to: u64,
@@ -130,6 +144,7 @@ impl State {
 
     /// Keeps the order, in which what has come back goes first.
     pub fn hand(&mut self, kept: Kept, out: Out) {
+        self.sizes.add(kept.record.len());
         let place = self.ready.partition_point(|(other, _)| other.seq < kept.seq);
         self.ready.insert(place, (kept, out));
     }
@@ -225,6 +240,12 @@ impl Feed for SeatFeed {
 
     fn has_positions(&self) -> bool {
         false
+    }
+
+    fn arrears(&self) -> Arrears {
+        let Some(bell) = self.seat.bell.get() else { return Arrears::default() };
+        bell.wants_count.store(true, Relaxed);
+        self.seat.state.lock().sizes.weigh(bell.backlog.load(Relaxed))
     }
 
     fn set_credit(&self, messages: usize) {

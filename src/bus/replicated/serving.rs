@@ -30,6 +30,7 @@ const BYTES_PER_OUT: usize = 24;
 const FETCHED_AT_ONCE: usize = 32;
 /// How often the progress is read without any news of it.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const COUNT_INTERVAL: Duration = Duration::from_secs(2);
 /// The node that took the last messages gives the others this long to take the next.
 const COURTESY: Duration = Duration::from_millis(3);
 
@@ -67,6 +68,8 @@ struct Serving {
     /// Since when the stream has lacked each of the messages that have come back.
     missing_since: BTreeMap<u64, Instant>,
     next_part: usize,
+    /// When the backlog may next be counted.
+    count_due: Instant,
     charge: Option<Charge>,
 }
 
@@ -88,6 +91,7 @@ impl Serving {
             shelf: Shelf::default(),
             missing_since: BTreeMap::new(),
             next_part: 0,
+            count_due: Instant::now(),
             charge: bank.vpn.upgrade().map(|vpn| Charge::new(&vpn.resources.memory)),
             bank,
             bell,
@@ -170,6 +174,17 @@ impl Serving {
         self.seats().into_iter().filter_map(next_of).min()
     }
 
+    /// Keeps [`Bell::backlog`] up to date while reports ask for it.
+    fn count_backlog(&mut self, has_room: bool) {
+        if has_room && self.is_dry {
+            self.bell.backlog.store(self.progress.out.len() as u64, Relaxed);
+        } else if Instant::now() >= self.count_due && self.bell.wants_count.swap(false, Relaxed) {
+            self.count_due = Instant::now() + COUNT_INTERVAL;
+            let (bank, entry) = (self.bank.clone(), self.entry.clone());
+            tokio::spawn(async move { super::describe(&bank, &entry).await });
+        }
+    }
+
     /// Returns whether another turn should follow at once.
     async fn take_turn(&mut self) -> Result<bool, Failure> {
         if self.bank.is_deleted(&self.entry) {
@@ -182,6 +197,7 @@ impl Serving {
         let has_news = self.bell.has_news.swap(false, Relaxed) || is_asked;
         self.is_dry &= !has_news;
         let has_room = parts.iter().any(|part| part.room > 0);
+        self.count_backlog(has_room);
         let is_busy = parts.iter().any(|part| !part.words.is_empty() || !part.has_started)
             || (has_room && !self.is_dry);
         if self.has_others()

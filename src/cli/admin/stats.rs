@@ -119,7 +119,7 @@ fn session_table(sessions: &[SessionReport], shown: usize) -> String {
 
 fn pool_table(report: &PoolsReport) -> String {
     let row = |name: String, pool: &PoolReport| {
-        let held = pool.size * pool.images;
+        let held = pool.held_bytes;
         let fit = (100 * pool.used_bytes).checked_div(held);
         let fit = fit.map_or("-".into(), |percent| format!("{percent}%"));
         vec![name, count(pool.images), size(pool.used_bytes), fit]

@@ -16,8 +16,8 @@ use tokio::time::{Instant, MissedTickBehavior};
 use tracing::info;
 
 use super::client::Connection;
+use super::log::Queue;
 use super::{subscribe, text};
-use crate::log::Queue;
 use crate::settings::{Cache, DEFAULT_VPN, Settings};
 use crate::subject;
 use instrument::{Instrument, Topic};

@@ -107,8 +107,14 @@ async fn greet(
                     reply_tag: Some(Tag::new()),
                     ..Hello::default()
                 };
+                let client = match broker.connect(Arc::clone(account), hello).await {
+                    Ok(client) => client,
+                    Err(refused) => {
+                        break Fault::new(Condition::ResourceLimit, refused.to_string());
+                    }
+                };
                 let logged_in = LoggedIn {
-                    client: broker.connect(Arc::clone(account), hello),
+                    client,
                     client_id,
                     engine: Engine::new(
                         std::mem::take(out),

@@ -12,13 +12,13 @@ use serde::{Deserialize, Serialize};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::{IntoParams, OpenApi, ToSchema};
 
-use super::Site;
 use super::error::ApiError;
 use super::page::{Page, Paging, checked_limit};
-use crate::broker::admin::Admin;
+use super::{Site, clients};
+use crate::broker::admin::{Admin, EventSearch};
 use crate::broker::report::{
     DurableReport, EventReport, Health, ImageReport, ImageSearch, InstanceReport, PoolsReport,
-    Retried, SessionReport, Stats,
+    Retried, Stats,
 };
 use crate::broker::{Account, Refusal, headers};
 use crate::cache::Serving;
@@ -26,15 +26,18 @@ use crate::market::Encoding;
 use crate::market::view::View;
 use crate::moment::Moment;
 
-type Answer<T> = Result<Json<T>, ApiError>;
+pub type Answer<T> = Result<Json<T>, ApiError>;
 
 pub fn routes() -> Router<Arc<Site>> {
     let routes = Router::new()
         .route("/openapi.json", get(|| async { Json(description()) }))
         .route("/stats", get(stats))
         .route("/user", get(user))
-        .route("/sessions", get(sessions))
-        .route("/sessions/{id}", delete(close_session))
+        .route("/connections", get(clients::connections))
+        .route("/connections/{id}", delete(clients::close_connection))
+        .route("/sessions", get(clients::sessions))
+        .route("/sessions/{id}", delete(clients::close_session))
+        .route("/sessions/{id}/patterns", get(clients::patterns))
         .route("/images", get(images))
         .route("/images/{*subject}", get(image).delete(delete_images))
         .route("/history/{*subject}", get(super::history::messages))
@@ -52,7 +55,9 @@ pub fn routes() -> Router<Arc<Site>> {
 #[openapi(
     info(title = "Tickwell", description = "Each answer covers the caller's VPN and rights."),
     paths(
-        health, stats, user, sessions, close_session, images, image, delete_images, super::history::messages, recap, durables,
+        health, stats, user, clients::connections, clients::close_connection, clients::sessions,
+        clients::close_session, clients::patterns, images, image, delete_images,
+        super::history::messages, recap, durables,
         delete_durable, retry_dead_letters, instances, events, pools
     ),
     components(schemas(ApiError)),
@@ -155,20 +160,6 @@ async fn user(caller: Caller) -> Json<UserReport> {
     Json(UserReport { name: caller.account.name.clone(), admin: caller.admin().is_admin() })
 }
 
-/// The sessions, slowest first. A user who is no admin sees only its own.
-#[utoipa::path(get, path = "/api/v1/sessions", params(Paging),
-    responses((status = 200, body = Page<SessionReport>)))]
-async fn sessions(caller: Caller, Query(paging): Query<Paging>) -> Answer<Page<SessionReport>> {
-    paging.cut(caller.ask(|admin| Ok(admin.sessions())).await?).map(Json)
-}
-
-/// Closes the connection that a session belongs to. For admins.
-#[utoipa::path(delete, path = "/api/v1/sessions/{id}", params(("id" = u64, Path)),
-    responses((status = 204, description = "Closed")))]
-async fn close_session(caller: Caller, Path(id): Path<u64>) -> Result<StatusCode, ApiError> {
-    caller.ask(move |admin| admin.close_session(id)).await.map(|()| StatusCode::NO_CONTENT)
-}
-
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
@@ -235,6 +226,7 @@ async fn image(
     Query(asked): Query<ViewQuery>,
 ) -> Result<Response, ApiError> {
     let view = asked.view()?;
+    caller.admin().audit_request("get", &subject)?;
     let found = match asked.at {
         Some(at) => {
             let past = caller.admin().image_at(subject.as_bytes(), at).await?;
@@ -327,13 +319,31 @@ async fn instances(caller: Caller, Query(paging): Query<Paging>) -> Answer<Page<
     paging.cut(caller.ask(|admin| Ok(admin.instances())).await?).map(Json)
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct EventQuery {
+    /// Only those of this kind, such as `drop`.
+    kind: Option<String>,
+    /// Text in the kind, the node or any of the event's own values, in either case.
+    contains: Option<String>,
+    /// None later than this, in Unix milliseconds. It keeps the pages still.
+    until: Option<u64>,
+    /// The `next` of the page before.
+    after: Option<String>,
+    /// Items on a page: 100 by default, at most 10,000.
+    limit: Option<usize>,
+}
+
 /// The latest events, newest first. For admins.
-#[utoipa::path(get, path = "/api/v1/events", params(Paging),
+#[utoipa::path(get, path = "/api/v1/events", params(EventQuery),
     responses((status = 200, body = Page<EventReport>)))]
-async fn events(caller: Caller, Query(paging): Query<Paging>) -> Answer<Page<EventReport>> {
-    let mut events = caller.ask(|admin| admin.events()).await?;
-    events.reverse();
-    paging.cut(events).map(Json)
+async fn events(caller: Caller, Query(query): Query<EventQuery>) -> Answer<Page<EventReport>> {
+    let EventQuery { kind, contains, until, after, limit } = query;
+    let events =
+        caller.ask(move |admin| admin.events(&EventSearch { kind, contains, until })).await?;
+    let Page { items, total, next } = Paging { after, limit }.cut(events)?;
+    Ok(Json(Page { items: items.into_iter().map(Arc::unwrap_or_clone).collect(), total, next }))
 }
 
 /// The sizes of the images against the five buffer sizes.

@@ -17,8 +17,10 @@ macro_rules! files {
 pub fn routes() -> Router<Arc<Site>> {
     let page = [("/", include_str!("console/index.html"))];
     let scripts = files! {
-        "api.js" "book.js" "chart.js" "dom.js" "feed.js" "format.js" "lists.js" "main.js"
-        "market.js" "overview.js" "pools.js" "vendor/uplot.min.js"
+        "api.js" "book.js" "chart.js" "clients.js" "digits.js" "dom.js" "events.js" "feed.js"
+        "filters.js" "format.js" "image.js" "lists.js" "login.js" "main.js" "market.js"
+        "overview.js" "pages.js" "past.js" "place.js" "pools.js" "sign-in.js" "subject.js"
+        "table.js" "vendor/uplot.min.js"
     };
     let kinds: [(&str, &[(&str, &str)]); 5] = [
         ("text/html; charset=utf-8", &page),

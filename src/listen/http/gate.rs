@@ -8,10 +8,11 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
 
 use super::error::ApiError;
 use super::{Ends, Site};
-use crate::broker::{Account, Credentials, LoginRefused};
+use crate::broker::{Account, Credentials, LoginRefused, Refusal};
 
 /// Refuses the request, or passes it on with its caller's [`Account`].
 pub async fn admit(
@@ -20,10 +21,26 @@ pub async fn admit(
     mut request: Request,
     next: Next,
 ) -> Response {
+    let audit_file = site.context.broker.resources.audit_file.as_ref();
+    // Any request may add a line. The metrics are let through, since they say what is wrong.
+    if audit_file.is_some_and(|file| file.is_full()) && request.uri().path() != "/metrics" {
+        return ApiError::from(Refusal::Unaudited).into_response();
+    }
     match log_in(&site, request.headers(), ends).await {
         Ok(account) => {
-            request.extensions_mut().insert(account);
-            next.run(request).await
+            let asked = (request.method().clone(), request.uri().clone());
+            request.extensions_mut().insert(account.clone());
+            let response = next.run(request).await;
+            let audit = site.context.broker.vpn_of(&account).audit.as_ref();
+            if let Some(audit) = audit.filter(|_| response.status() == StatusCode::FORBIDDEN) {
+                let request = format!("{} {}", asked.0, asked.1.path());
+                audit.write(
+                    "refused",
+                    &account.name,
+                    json!({"request": request, "reason": "not permitted", "address": ends.peer}),
+                );
+            }
+            response
         }
         Err(refused) => challenge(refused, request.headers()),
     }

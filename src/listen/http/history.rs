@@ -58,6 +58,7 @@ pub async fn messages(
 ) -> Result<Json<Messages>, ApiError> {
     let Asked { last, from, to, r#where: filter } = asked;
     let question = Question { last, from, to, filter, format: Some(Encoding::Json) };
+    caller.admin().audit_request("history", &subject)?;
     let search = caller.admin().search_history(subject.as_bytes(), &question).await?;
     let items = caller.ask(move |_| Ok(search.found().map(item).collect::<Result<_, _>>())).await?;
     Ok(Json(Messages { items: items.map_err(ApiError::internal)? }))

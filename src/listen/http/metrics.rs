@@ -19,7 +19,8 @@ use crate::broker::{Counter, DEAD_QUEUE};
 type Label = [(&'static str, String); 1];
 
 pub async fn metrics(caller: Caller) -> Result<impl IntoResponse, ApiError> {
-    let (stats, durables) = caller.ask(|admin| Ok((admin.stats(), admin.durables()))).await?;
+    // Describing replicated durables counts their backlogs, which `slow_sessions` goes by.
+    let (durables, stats) = caller.ask(|admin| Ok((admin.durables(), admin.stats()))).await?;
     let mut registry = Registry::with_prefix("tickwell");
     add_node(&mut registry, &stats);
     let of_vpn = registry.sub_registry_with_label(("vpn".into(), stats.vpn.clone().into()));
@@ -79,8 +80,17 @@ fn add_node(registry: &mut Registry, stats: &Stats) {
     ] {
         gauge(registry, name, help, value);
     }
-    let lost = ConstCounter::new(crate::log::lines_lost());
+    let lost =
+        ConstCounter::new(crate::vitals::LOG_LINES_LOST.load(std::sync::atomic::Ordering::Relaxed));
     registry.register("log_lines_lost", "Log lines that the output did not take", lost);
+    if let Some(is_writable) = stats.audit_writable {
+        gauge(
+            registry,
+            "audit_failing",
+            "1 while the audit file cannot be written",
+            (!is_writable).into(),
+        );
+    }
     if let Some(limit) = stats.max_disk {
         gauge(registry, "disk_limit_bytes", "The setting max_disk", limit);
     }

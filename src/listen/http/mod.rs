@@ -2,6 +2,7 @@
 
 mod api;
 mod assets;
+mod clients;
 mod error;
 mod gate;
 mod history;

@@ -20,9 +20,9 @@ pub struct Page<T> {
 #[serde(deny_unknown_fields)]
 pub struct Paging {
     /// The `next` of the page before.
-    after: Option<String>,
+    pub after: Option<String>,
     /// Items on a page: 100 by default, at most 10,000.
-    limit: Option<usize>,
+    pub limit: Option<usize>,
 }
 
 pub fn checked_limit(limit: Option<usize>) -> Result<usize, ApiError> {

@@ -53,13 +53,14 @@ impl Snapshots {
         let is_dictionary = request.content == Content::Dictionary;
         // A program cannot start without a dictionary, which holds no market data.
         if !is_dictionary && !connection.account.rights.load().may_hear(subject) {
-            connection.shared.monitor.add(Counter::Denied, 1);
+            connection.count_refusal(subject, &Refusal::NotPermitted);
             return Err(Refusal::NotPermitted);
         }
         if self.waiting.len() >= MAX_WAITING || !self.charge.has_room() {
             count_dropped_request(connection);
             return Ok(());
         }
+        connection.audit_request(if is_dictionary { "dictionary" } else { "snapshot" }, subject);
         let now = clock::now();
         let mut deadline = now + PATIENCE;
         if exchange.held(subject).is_none() {

@@ -58,6 +58,8 @@ enum End {
 fn refusal_text(refused: LoginRefused) -> String {
     match refused {
         LoginRefused::Wrong => "Authorization Violation".into(),
+        // That may pass, so clients should try again.
+        LoginRefused::Unaudited => format!("Unavailable: {refused}"),
         LoginRefused::Jwt => format!("Authorization Violation: {refused}"),
     }
 }
@@ -161,8 +163,21 @@ async fn converse(
     let broker = &context.broker;
     let address = greeting.peer.to_string();
     let mut input = Input::new(reader);
-    let login = Box::pin(log_in(&mut input, &mut writer, account, greeting, context)).await;
-    let LoggedIn { account, options, sent_connect } = match login {
+    let login = Box::pin(async {
+        let LoggedIn { account, options, sent_connect } =
+            log_in(&mut input, &mut writer, account, greeting, context).await?;
+        let hello = Hello {
+            id: Some(greeting.client_id),
+            protocol,
+            address: address.clone(),
+            name: options.name.clone(),
+            no_echo: !options.echo,
+            no_responders: options.hears_of_no_responders(),
+            ..Hello::default()
+        };
+        Ok::<_, End>((broker.connect(account, hello).await?, options, sent_connect))
+    });
+    let (client, options, sent_connect) = match login.await {
         Ok(logged_in) => logged_in,
         Err(end) => {
             end.count(broker.monitor(), &address);
@@ -173,16 +188,6 @@ async fn converse(
             return linger(input).await;
         }
     };
-    let hello = Hello {
-        id: Some(greeting.client_id),
-        protocol,
-        address: address.clone(),
-        name: options.name.clone(),
-        no_echo: !options.echo,
-        no_responders: options.hears_of_no_responders(),
-        ..Hello::default()
-    };
-    let client = broker.connect(account, hello);
     let connection = client.connection().clone();
     let control = Control::new(&connection);
     let output = Output::new(writer, &client);

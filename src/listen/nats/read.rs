@@ -17,8 +17,8 @@ use super::silence::Silence;
 use super::write::Control;
 use crate::broker::options::{self, Event};
 use crate::broker::{Client, Credentials, LoginRefused, Refusal, Tag};
+use crate::clock;
 use crate::listen::socket::Context;
-use crate::{clock, subject};
 
 /// A publisher that is held back cannot have its PINGs answered. Hearing ours keeps it connected.
 const PING_WHILE_HELD: Duration = Duration::from_secs(20);
@@ -138,7 +138,7 @@ impl Reader<'_> {
                 match batch.publish(message) {
                     Ok(()) if verbose => control.send(b"+OK\r\n"),
                     Ok(()) => {}
-                    Err(refusal) => refuse(control, "Publish", message.subject, None, &refusal),
+                    Err(refusal) => control.refuse("Publish", message.subject, None, &refusal),
                 }
                 if batch.must_wait() {
                     break;
@@ -208,32 +208,7 @@ fn refuse_subscription(
     }
     let is_error = !hears_events || *refusal == Refusal::NotPermitted;
     if is_error {
-        refuse(control, "Subscription", subject, group, refusal);
+        control.refuse("Subscription", subject, group, refusal);
     }
     !is_error
-}
-
-/// Only an error in this form is survived by every stock client, so each refusal takes it.
-#[cold]
-fn refuse(
-    control: &Control<'_>,
-    action: &str,
-    subject: &[u8],
-    group: Option<&[u8]>,
-    refusal: &Refusal,
-) {
-    let printable = |name| subject::text(name).replace(char::is_control, "?");
-    let subject = printable(subject);
-    // Clients find the refused subscription by its subject and its queue.
-    let queue =
-        group.map(|group| format!(" using queue \"{}\"", printable(group))).unwrap_or_default();
-    let why = match refusal {
-        Refusal::NotPermitted => String::new(),
-        Refusal::TooManySubscriptions => ": maximum subscriptions exceeded".into(),
-        _ => format!(": {refusal}"),
-    };
-    control.send(
-        format!("-ERR 'Permissions Violation for {action} to \"{subject}\"{queue}{why}'\r\n")
-            .as_bytes(),
-    );
 }

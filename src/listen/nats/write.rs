@@ -12,11 +12,11 @@ use super::connect::Options;
 use super::info::Informer;
 use crate::broker::options::{EVENT_SUBJECT, Event};
 use crate::broker::{
-    ACK_PREFIX, Ack, Broker, Charge, Connection, Delivery, Message, Outbox, headers,
+    ACK_PREFIX, Ack, Broker, Charge, Connection, Delivery, Message, Outbox, Refusal, headers,
 };
 use crate::listen::buffer;
 use crate::listen::output::Output;
-use crate::{clock, short};
+use crate::{clock, short, subject};
 
 /// With this many bytes of control lines unsent, the connection's commands wait. They wait sooner
 /// when memory is short.
@@ -29,6 +29,7 @@ const SHORTEST_WRITE: usize = 16 << 10;
 
 /// Lines from the reading half, such as PONG.
 pub struct Control<'a> {
+    connection: &'a Connection,
     outbox: &'a Arc<Outbox>,
     lines: Mutex<Lines>,
     taken: Notify,
@@ -60,6 +61,7 @@ impl<'a> Control<'a> {
         let charge = Charge::new(&connection.shared.memory);
         let lines = Lines { bytes: Vec::new(), charge, is_last: false, has_no_writer: false };
         Self {
+            connection,
             outbox: &connection.outbox,
             lines: Mutex::new(lines),
             taken: Notify::new(),
@@ -90,6 +92,25 @@ impl<'a> Control<'a> {
     /// Sends an event to a subscription that has no session to send it.
     pub fn send_event(&self, sid: &[u8], event: &Event<'_>) {
         self.add(|bytes| put_any(sid, Message::new(EVENT_SUBJECT, &event.to_json()), false, bytes));
+    }
+
+    /// Only an error in this form is survived by every stock client, so each refusal takes it.
+    #[cold]
+    pub fn refuse(&self, action: &str, subject: &[u8], group: Option<&[u8]>, refusal: &Refusal) {
+        let printable = |name| subject::text(name).replace(char::is_control, "?");
+        let subject = printable(subject);
+        // Clients find the refused subscription by its subject and its queue.
+        let queue =
+            group.map(|group| format!(" using queue \"{}\"", printable(group))).unwrap_or_default();
+        let why = match refusal {
+            Refusal::NotPermitted => String::new(),
+            Refusal::TooManySubscriptions => ": maximum subscriptions exceeded".into(),
+            _ => format!(": {refusal}"),
+        };
+        self.send(
+            format!("-ERR 'Permissions Violation for {action} to \"{subject}\"{queue}{why}'\r\n")
+                .as_bytes(),
+        );
     }
 
     /// Sends a line, after which the writer ends.
@@ -131,6 +152,9 @@ impl<W: AsyncWrite + Unpin> Writer<'_, W> {
             {
                 self.control.send(info.as_bytes());
             }
+            self.control.connection.take_withdrawn(|pattern, group| {
+                self.control.refuse("Subscription", pattern, group, &Refusal::NotPermitted);
+            });
             let mut out = buffer::borrow();
             let more = self.gather(&mut out);
             let is_last = self.add_control(&mut out, more, &mut passed_over);

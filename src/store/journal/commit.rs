@@ -82,7 +82,9 @@ fn publish(state: &mut State, record: &Record, end: Place) {
         let progress = &mut durable.progress;
         if progress.floor() == number {
             progress.oldest_ms = Some(record.head.time_ms);
+            progress.sizes = Default::default();
         }
+        progress.sizes.add(record.body.len());
         progress.entry.stored = number + 1;
         progress.mark_changed(agenda);
         for lane in durable.feed.lanes.values_mut() {

@@ -250,6 +250,9 @@ impl Durable {
         agenda: &mut Agenda,
     ) -> Taken {
         let Stored { number, time_ms, body, .. } = message;
+        if self.progress.sizes.is_unknown() {
+            self.progress.sizes.add(body.len());
+        }
         let redelivered = self.progress.is_repeat(number);
         self.last_ticket += 1;
         let ticket = self.last_ticket;

@@ -34,6 +34,7 @@ mod record;
 mod recover;
 #[cfg(any(test, fuzzing))]
 pub mod simulated;
+mod sizes;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -59,6 +60,7 @@ pub use self::member::{
 };
 pub use self::reader::{Held, Reader};
 use self::recover::Recovered;
+pub use self::sizes::{Arrears, MeanSize};
 use self::state::{Shared, State};
 pub use self::types::{
     Accepted, AppendError, Appended, CreateError, DEAD_QUEUE, Damage, DeadLetter, DeadReason,

@@ -7,6 +7,7 @@ use super::agenda::Agenda;
 use super::catalog::Entry;
 use super::member::{MemberId, Receipt};
 use super::numbers::Numbers;
+use super::sizes::MeanSize;
 use super::types::DurableId;
 use crate::clock::Millis;
 
@@ -39,6 +40,9 @@ pub struct Progress {
     pub may_send_below: u64,
     /// When the oldest unacknowledged message was appended, or the one before it.
     pub oldest_ms: Option<Millis>,
+    /// Of the messages that were stored since the backlog was last empty. After a restart it begins
+    /// with the first that is sent.
+    pub sizes: MeanSize,
     is_changed: bool,
 }
 
@@ -51,6 +55,7 @@ impl Progress {
             reach: 0,
             may_send_below: 0,
             oldest_ms: None,
+            sizes: MeanSize::default(),
             is_changed: false,
         }
     }

@@ -8,6 +8,7 @@ use super::durable::{Durable, Return};
 use super::intake::Append;
 use super::member::{AttachError, Ended, MemberId, Membership, Next, Outcome, Receipt, Subscriber};
 use super::record::Address;
+use super::sizes::Arrears;
 use super::state::Shared;
 use super::types::{DurableId, Lifetime, Position};
 use crate::clock::Millis;
@@ -87,6 +88,12 @@ impl Reader {
     pub fn next(&self, up_to: Position, now: Millis) -> Next {
         let next = self.with(|durable, agenda| durable.next(self.member, up_to, now, agenda));
         next.unwrap_or(Next::CaughtUp)
+    }
+
+    pub fn arrears(&self) -> Arrears {
+        let arrears =
+            self.with(|durable, _| durable.progress.sizes.weigh(durable.progress.backlog()));
+        arrears.unwrap_or_default()
     }
 
     /// The position of the newest message in the journal, synced or not.

@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 use crate::support::{Broker, Client, Frame, Message, PATIENCE, Process, repository};
 
-fn password(user: &str) -> String {
+pub fn password(user: &str) -> String {
     format!("hush-{user}-7")
 }
 
@@ -32,7 +32,7 @@ fn hash(password: &str) -> String {
 }
 
 /// A user's table, with more `settings` in it.
-fn user(name: &str, settings: &str) -> String {
+pub fn user(name: &str, settings: &str) -> String {
     format!("[users.{name}]\npassword = '{}'\n{settings}\n", hash(&password(name)))
 }
 
@@ -54,17 +54,17 @@ fn desk_settings() -> String {
 }
 
 #[track_caller]
-fn login(broker: &Broker, user: &str) -> Client {
+pub fn login(broker: &Broker, user: &str) -> Client {
     Client::login(broker.nats(), user, &password(user))
 }
 
-fn image(text: &str) -> String {
+pub fn image(text: &str) -> String {
     json!({"MdMsgType": "INITIAL", "MdSeqNum": 1, "wSymbol": text}).to_string()
 }
 
 /// Sends `commands`, and gives the messages and errors that come before the answer to a PING.
 #[track_caller]
-fn exchange(client: &mut Client, commands: &str) -> (Vec<Message>, Vec<String>) {
+pub fn exchange(client: &mut Client, commands: &str) -> (Vec<Message>, Vec<String>) {
     client.send(format!("{commands}PING\r\n"));
     let (mut messages, mut errors) = (Vec::new(), Vec::new());
     loop {
@@ -100,12 +100,12 @@ fn http_with(broker: &Broker, method: &str, path: &str, headers: &[(&str, &str)]
 }
 
 #[track_caller]
-fn http(broker: &Broker, user: &str, method: &str, path: &str) -> (u16, String) {
+pub fn http(broker: &Broker, user: &str, method: &str, path: &str) -> (u16, String) {
     http_with(broker, method, path, &[("Authorization", &basic(user, &password(user)))])
 }
 
 /// Starts `proton_client.py`, which says what its arguments are.
-fn proton(broker: &Broker, login: (&str, &str), ca: Option<&Path>, action: &[&str]) -> Process {
+pub fn proton(broker: &Broker, login: (&str, &str), ca: Option<&Path>, action: &[&str]) -> Process {
     let mut command = Command::new("/usr/bin/python3");
     command.arg(repository("tests/it/access/proton_client.py"));
     command.args([&broker.amqp().port().to_string(), login.0, login.1]);

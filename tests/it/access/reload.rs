@@ -52,6 +52,20 @@ fn a_withdrawn_right_stops_delivery_and_the_rest_goes_on() {
 }
 
 #[test]
+fn a_plain_subscription_that_loses_its_whole_right_is_told_as_by_nats_server() {
+    let broker = start();
+    let mut client = login(&broker, "ann");
+    client.subscribe("md.kept");
+    client.subscribe("orders.> workers");
+    reload(&broker, &ann("subscribe = ['md.kept']"));
+    assert_eq!(
+        client.error(),
+        r#"Permissions Violation for Subscription to "orders.>" using queue "workers""#
+    );
+    client.flush();
+}
+
+#[test]
 fn an_image_subscriber_starts_afresh_when_a_right_is_withdrawn() {
     let broker = start();
     let mut feed = login(&broker, "admin");

@@ -9,7 +9,7 @@ use crate::support::{Signal, run, through_websocket, wait_until};
 
 /// Of the subjects `md.open.A`, `md.open.denied` and `md.closed.A`, these allow only the first.
 const RIGHTS: &str = "publish = ['md.open.>', '$QUEUE.open.>']\n\
-    subscribe = ['md.open.>', '$QUEUE.open.>', '_INBOX.>']\ndeny = ['*.open.denied']";
+    subscribe = ['md.open.>', '$QUEUE.open.>', '_INBOX.>']\ndeny = ['*.open.denied', '$QUEUE.open.denied']";
 const SUBJECTS: [&str; 3] = ["md.closed.A", "md.open.denied", "md.open.A"];
 
 /// A broker with a user of each kind, all with [`RIGHTS`].
@@ -36,6 +36,7 @@ impl Desk {
             format!("[users.signer]\nnkey = '{}'\n{RIGHTS}\n", key.public_key()),
             user("ann", RIGHTS),
             user("admin", "admin = true"),
+            "[cache.md]\nhistory = '1h'".into(),
         ];
         Self { broker: Broker::start(&settings.concat()), token, key }
     }
@@ -123,6 +124,9 @@ fn each_way_in_reads_only_what_is_allowed_and_not_denied() {
             "SUB $SUB.snapshot.md.open.> 2\r\n".into(),
             "SUB $SUB.image.> 2\r\n".into(),
             ask_each("$GET.", ""),
+            ask_each("$GET.", r#"{"at":"-0s"}"#),
+            ask_each("$HISTORY.", r#"{"last":1}"#),
+            "SUB $SUB.image,from=earliest.md.> 2\r\n".into(),
             publication("$CACHE.md", "_INBOX.a", r#"{"subject":"md.open.>"}"#),
         ] {
             exchange(&mut client, "SUB _INBOX.a 1\r\n");
@@ -158,6 +162,30 @@ fn each_way_in_publishes_only_what_is_allowed_and_not_denied() {
 }
 
 #[test]
+fn each_way_in_uses_only_the_queues_that_are_allowed_and_not_denied() {
+    let desk = Desk::with_guest();
+    let queues = SUBJECTS.map(|subject| subject.replace("md.", "$QUEUE."));
+    for (way, mut client) in desk.clients() {
+        for (queue, refusals) in queues.iter().zip([2, 2, 0]) {
+            let commands =
+                format!("SUB $SUB.ack=each.{queue} 1\r\n{}", publication(queue, "", &way));
+            let (mut messages, errors) = exchange(&mut client, &commands);
+            assert_eq!(errors.len(), refusals, "{way}, {queue}");
+            messages.retain(|message| message.event().is_none());
+            while refusals == 0 && messages.is_empty() {
+                messages.extend(Some(client.message()).filter(|message| message.event().is_none()));
+            }
+            assert_eq!(
+                Vec::from_iter(messages.iter().map(Message::text)),
+                [&way][..usize::from(refusals == 0)]
+            );
+            messages.iter().for_each(|job| client.publish(job.reply.as_ref().unwrap(), ""));
+            exchange(&mut client, "UNSUB 1\r\n");
+        }
+    }
+}
+
+#[test]
 fn http_takes_a_token_or_no_login_and_holds_them_to_their_rights() {
     let desk = Desk::with_guest();
     publish_prices(&desk.broker);
@@ -171,6 +199,7 @@ fn http_takes_a_token_or_no_login_and_holds_them_to_their_rights() {
         assert!(get("user").1.contains(user));
         assert_eq!(SUBJECTS.map(|subject| get(&format!("images/{subject}")).0), [403, 403, 200]);
         assert_eq!(SUBJECTS.map(|subject| get("images").1.contains(subject)), [false, false, true]);
+        assert_eq!(SUBJECTS.map(|subject| get(&format!("history/{subject}")).0), [403, 403, 200]);
         assert_eq!(get("events").0, 403);
     }
     for wrong in ["Bearer wrong", "Basic !", &basic("ann", &desk.token), &basic("guest", "")] {

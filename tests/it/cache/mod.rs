@@ -1,5 +1,6 @@
 //! The cache as clients see it: requests, recaps, joining and restarts.
 
+mod day;
 mod faults;
 mod joining;
 mod lines;

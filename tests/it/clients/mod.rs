@@ -60,6 +60,14 @@ fn nats_py_holds_the_conversation() {
 }
 
 #[test]
+fn nats_core_holds_the_conversation() {
+    let broker = Broker::start("");
+    let mut python = Command::new(installed(&repository(".venv/core/bin/python")));
+    python.arg(repository("tests/it/clients/nats_core.py")).arg(broker.url());
+    assert_eq!(printed(&mut Process::spawn(&mut python)), conversation());
+}
+
+#[test]
 fn the_javascript_client_holds_the_conversation() {
     let broker = Broker::start("");
     let mut client = Process::spawn(node("tests/it/clients/core.mjs").arg(broker.url()));

@@ -162,7 +162,7 @@ fn format_1_opens() {
     let folder = tempfile::TempDir::new().unwrap();
     let copy = std::process::Command::new("cp")
         .arg("-r")
-        .arg(crate::support::repository("tests/fixtures/data/history-1"))
+        .arg(crate::support::repository("tests/fixtures/data-with-history-1"))
         .arg(folder.path().join("data"))
         .status();
     assert!(copy.unwrap().success());

@@ -126,7 +126,7 @@ fn an_admin_deletes_asks_and_closes() {
 fn the_description_names_only_routes_and_schemas_that_exist() {
     let broker = Broker::start("");
     let description = broker.http_json("/api/v1/openapi.json");
-    assert_eq!(operations(&description).len(), 16);
+    assert_eq!(operations(&description).len(), 19);
     for operation in operations(&description) {
         let reply = request(&broker, &operation, &[]);
         assert!(reply.status != 405 && !reply.body.contains("no such path"), "{operation}");

@@ -6,7 +6,8 @@ use crate::support::{Process, repository, wait_until};
 /// A broker with a limit reached, a suspect subject and drops, so that every metric is there.
 fn troubled() -> Broker {
     let broker = Broker::start(
-        "limits = { max_disk = '1GiB', max_subscriptions = 1 }\n\
+        "audit.file = 'audit.jsonl'\n\
+         limits = { max_disk = '1GiB', max_subscriptions = 1 }\n\
          flow = { max_connection_buffer_size = '4KiB', store_message_to_disk = false }",
     );
     let (mut feed, mut stalled) = (broker.client(), broker.client());

@@ -2,6 +2,7 @@
 
 mod api;
 mod console;
+mod finding;
 mod gate;
 mod metrics;
 
@@ -65,7 +66,8 @@ fn quote(kind: &str, seq: u64, bid: f64) -> String {
 fn operations(description: &Value) -> Vec<String> {
     let paths = description["paths"].as_object().unwrap();
     let of_path = |(path, item): (&String, &Value)| {
-        let path = path.split_once('{').map_or(path.clone(), |(fixed, _)| format!("{fixed}1"));
+        let parts = path.split('/').map(|part| if part.starts_with('{') { "1" } else { part });
+        let path = parts.collect::<Vec<_>>().join("/");
         let methods = item.as_object().unwrap().keys();
         methods.map(|method| format!("{} {path}", method.to_uppercase())).collect::<Vec<_>>()
     };

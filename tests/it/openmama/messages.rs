@@ -216,3 +216,19 @@ fn what_is_too_large_or_not_permitted_is_refused() {
     host.flush();
     assert!(!host.has_printed("disconnect"));
 }
+
+#[test]
+fn the_audit_file_counts_what_each_symbol_delivers() {
+    let broker = Broker::start(&format!("{}{CACHED}", crate::audit::AUDITED));
+    let mut feed = broker.client();
+    publish(&mut feed, "IBM", "INITIAL", 1);
+    let mut host = Host::start(&broker.url(), &[]);
+    host.follow(0, 0, "IBM");
+    host.message(INBOX);
+    publish(&mut feed, "IBM", "QUOTE", 2);
+    host.message(0);
+    host.finish();
+    let mut lines = crate::audit::gist(&crate::audit::lines_after(&broker, 1, "logout"));
+    lines.retain(|line| line.contains("TEST.IBM"));
+    assert_eq!(lines, ["subscribe TEST.IBM", "unsubscribe TEST.IBM 2"]);
+}

@@ -19,6 +19,17 @@ pub fn tickwell() -> Command {
     command
 }
 
+/// Gives a command libfaketime's wall clock, in UTC, for more of its variables to set.
+pub fn fake_time(command: &mut Command) -> &mut Command {
+    command.env("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1");
+    command.env("FAKETIME_DONT_FAKE_MONOTONIC", "1").env("TZ", "UTC")
+}
+
+/// Has a command's wall clock start at a time such as `2026-03-02 23:59:50`.
+pub fn set_clock(command: &mut Command, utc: &str) {
+    fake_time(command).env("FAKETIME", format!("@{utc}"));
+}
+
 /// Runs `tickwell` with these arguments to its end.
 #[track_caller]
 pub fn run(args: &[&str]) -> Finished {

@@ -1,11 +1,11 @@
 // The broker's HTTP API. /api/v1/openapi.json describes these shapes.
 
-import { button, el, fill, notify } from "./dom.js";
-import { count } from "./format.js";
+import { button, notify } from "./dom.js";
+import { basic, currentLogin } from "./login.js";
 
 const TIMEOUT_MILLIS = 5000;
-const PAGE = 50;
-const REST_FACTOR = 50;
+/** About fifty times what a walk over the cache takes. */
+const REST_MILLIS_PER_SUBJECT = 0.004;
 const LONGEST_REST_MILLIS = 30_000;
 
 /** @typedef {Record<string, any>} Report */
@@ -16,44 +16,65 @@ const LONGEST_REST_MILLIS = 30_000;
  * @typedef {object} View
  * @property {HTMLElement} element
  * @property {(stats: Report, user: Report) => Promise<void>} refresh
- * @property {(argument: string) => void} [select] Takes what follows the view's name in the URL.
+ * @property {(place: import("./place.js").Place) => void} [go] Called first, and when the address changes.
  * @property {() => void} [close]
  */
 
 /** The broker answered, and said no. */
-export class Refusal extends Error {}
+export class Refusal extends Error {
+  /** @param {{code: string, message: string}} error */
+  constructor({ code, message }) {
+    super(`The broker refuses: ${message}.`);
+    this.code = code;
+  }
+}
 
 /**
  * @param {string} method
  * @param {string} path
  * @param {Query} [query]
- * @returns {Promise<any>}
+ * @param {{login?: import("./login.js").Login | null, timeout?: number}} [options]
+ * @returns {Promise<{text: string, headers: Headers}>}
  */
-async function call(method, path, query = {}) {
+export async function request(
+  method,
+  path,
+  query = {},
+  { login = currentLogin(), timeout = TIMEOUT_MILLIS } = {},
+) {
   // Not relative to the page's own URL, which fetch refuses if a password was typed into it.
   const url = new URL(`api/v1/${path}`, location.origin + location.pathname);
   for (const [name, value] of Object.entries(query)) {
-    if (value !== undefined) url.searchParams.set(name, String(value));
+    if (value !== undefined && value !== "") url.searchParams.set(name, String(value));
   }
-  const response = await fetch(url, { method, signal: AbortSignal.timeout(TIMEOUT_MILLIS) });
-  if (!response.ok) throw new Refusal((await response.json()).error.message);
-  return response.status === 204 ? null : response.json();
+  // With X-Requested-With, a refused login does not bring up the browser's own password box.
+  const headers = { "X-Requested-With": "console", ...(login && { Authorization: basic(login) }) };
+  let refusal;
+  try {
+    const response = await fetch(url, { method, headers, signal: AbortSignal.timeout(timeout) });
+    if (response.ok) return { text: await response.text(), headers: response.headers };
+    refusal = new Refusal((await response.json()).error);
+  } catch (cause) {
+    throw new Error("The broker is not answering.", { cause });
+  }
+  throw refusal;
 }
 
 /**
  * @param {string} path
  * @param {Query} [query]
+ * @returns {Promise<any>}
  */
-export const get = (path, query) => call("GET", path, query);
+export const get = async (path, query) => JSON.parse((await request("GET", path, query)).text);
 
 /**
- * A button for an admin's change.
+ * A button for an admin's change. Once that is made, the window gets the event `acted`.
  * @param {object} change
  * @param {string} change.label
  * @param {"POST" | "DELETE"} change.method
  * @param {string} change.collection
  * @param {string} change.name
- * @param {string} [change.target] What it acts on, in words, if `name` does not say.
+ * @param {string} change.target What it acts on, in words that follow the label.
  * @param {Query} [change.query]
  * @param {string} [change.question] Asked first.
  * @param {(answer: Report) => [import("./dom.js").Tone, string]} change.outcome
@@ -61,88 +82,42 @@ export const get = (path, query) => call("GET", path, query);
 export function action({ label, method, collection, name, target, query, question, outcome }) {
   const act = () => {
     if (question && !confirm(question)) return;
-    call(method, `${collection}/${encodeURIComponent(name)}`, query).then(
-      (answer) => notify(...outcome(answer)),
-      (error) => notify("bad", error.message),
+    request(method, `${collection}/${encodeURIComponent(name)}`, query).then(
+      ({ text }) => {
+        notify(...outcome(JSON.parse(text || "{}")));
+        dispatchEvent(new Event("acted"));
+      },
+      (error) =>
+        notify("bad", error.message + (error instanceof Refusal ? "" : " This may not have been done.")),
     );
   };
-  return button(label, act, target ?? name);
+  return button(label, act, target);
 }
 
 /**
+ * @param {Report} stats
+ * @param {string} field
+ * @returns {number}
+ */
+export const ofCaches = (stats, field) =>
+  stats.caches.reduce((/** @type {number} */ sum, /** @type {Report} */ cache) => sum + cache[field], 0);
+
+let actions = 0;
+addEventListener("acted", () => actions++);
+
+/**
  * Makes a refresh that walks every subject skip turns, so that it keeps the broker busy for a small
- * part of the time however many subjects there are.
+ * part of the time however many subjects there are. It never skips the turn after an action.
  * @param {() => Promise<void>} refresh
  */
 export function sparingly(refresh) {
   let due = 0;
-  return async () => {
+  let actionsSeen = actions;
+  return async (/** @type {Report} */ stats) => {
     const start = performance.now();
-    if (start < due) return;
+    if (start < due && actionsSeen === actions) return;
+    actionsSeen = actions;
     await refresh();
-    due = start + Math.min((performance.now() - start) * REST_FACTOR, LONGEST_REST_MILLIS);
+    due = start + Math.min(ofCaches(stats, "subjects") * REST_MILLIS_PER_SUBJECT, LONGEST_REST_MILLIS);
   };
-}
-
-/** A table of one of the API's lists, a page at a time. */
-export class Pages {
-  #pager = el("div.row.pager");
-  /** @type {string[]} The `after` of each page up to the one shown. */
-  #trail = [];
-  /** @type {Report[]} */
-  #items = [];
-  /** @type {string | null} */
-  #next = null;
-  #requests = 0;
-  /** @type {Query} */
-  #filter = {};
-  #path;
-  #table;
-
-  /**
-   * @param {string} path
-   * @param {import("./dom.js").Table<Report>} table
-   */
-  constructor(path, table) {
-    this.#path = path;
-    this.#table = table;
-    this.element = el("div", table.element, this.#pager);
-  }
-
-  /** @param {Query} filter */
-  filter(filter) {
-    this.#filter = filter;
-    this.#turnTo([]);
-  }
-
-  /** Draws the same items again. */
-  redraw() {
-    if (this.#items.length) this.#table.show(this.#items);
-  }
-
-  async refresh() {
-    const [trail, request] = [this.#trail, ++this.#requests];
-    const query = { ...this.#filter, after: trail.at(-1), limit: PAGE };
-    const { items, total, next, refusal } = await get(this.#path, query).catch((error) => {
-      if (!(error instanceof Refusal)) throw error;
-      return { items: [], total: 0, next: null, refusal: error.message };
-    });
-    if (request !== this.#requests) return;
-    if (trail.length > 0 && items.length === 0) return this.#turnTo([]);
-    this.#table.show((this.#items = items), refusal && `The broker refuses: ${refusal}.`);
-    this.#next = next;
-    const back = button("Previous", () => this.#turnTo(this.#trail.slice(0, -1)));
-    const on = button("Next", () => this.#next && this.#turnTo([...this.#trail, this.#next]));
-    [back.disabled, on.disabled] = [trail.length === 0, next === null];
-    const before = trail.length * PAGE;
-    const range = `${count(before + 1)}–${count(before + items.length)} of ${count(total)}`;
-    fill(this.#pager, el("small", range), el("div.row.end", back, on));
-    this.#pager.hidden = back.disabled && on.disabled;
-  }
-
-  /** @param {string[]} trail */
-  #turnTo(trail) {
-    [this.#trail, this.#next] = [trail, null];
-    this.refresh().catch((error) => notify("bad", error.message));
-  }
 }

@@ -29,6 +29,8 @@ const colour = (name, opacity = "") => {
  * @property {Line[]} lines
  * @property {number} height In pixels.
  * @property {(value: number) => string} y
+ * @property {boolean} [isOfPrices] Fits the y axis to the values, and marks each of them.
+ * @property {(x: number) => void} [pick] Takes the place of a click.
  * @property {boolean} [binary] Puts the y axis's marks at powers of two.
  * @property {{label: string, format: (value: number) => string}} [x] By default, the time.
  */
@@ -42,8 +44,12 @@ export class Chart {
 
   /** @param {Layout} layout */
   constructor(layout) {
-    const { height } = layout;
+    const { height, pick } = layout;
     this.#plot = new uPlot(options(layout), undefined, this.element);
+    this.#plot.over.onclick = () => {
+      const index = this.#plot.cursor.idx;
+      if (index != null) pick?.(this.#plot.data[0][index]);
+    };
     this.#resizing = new ResizeObserver(([{ contentRect }]) => {
       if (contentRect.width) this.#plot.setSize({ width: contentRect.width, height });
     });
@@ -70,7 +76,7 @@ export class Chart {
  * @param {Layout} layout
  * @returns {import("uplot").Options}
  */
-function options({ lines, height, y, binary, x }) {
+function options({ lines, height, y, isOfPrices, binary, x }) {
   const grid = { stroke: colour("line"), width: 1 };
   const axis = { stroke: colour("muted"), font: FONT, grid, ticks: { show: false } };
   const time = (/** @type {number} */ seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
@@ -82,21 +88,24 @@ function options({ lines, height, y, binary, x }) {
     height,
     cursor: { drag: { x: false, y: false }, y: false },
     scales: {
-      x: x ? { time: false } : { range: atLeastAMinute },
-      y: { range: (_, __, most) => [0, most > 0 ? most * 1.1 : 1] },
+      x: x ? { time: false } : isOfPrices ? {} : { range: atLeastAMinute },
+      y: isOfPrices ? {} : { range: (_, __, most) => [0, most > 0 ? most * 1.1 : 1] },
     },
     axes: [
       { ...axis, size: 28, space: 90, values: (_, marks) => marks.map(showX) },
       {
         ...axis,
-        size: 62,
+        size: isOfPrices ? 84 : 62,
         values: (_, marks) => marks.map(y),
         ...(binary && { incrs: Array.from({ length: 53 }, (_, power) => 2 ** power) }),
       },
     ],
     series: [
       { label: x?.label ?? "Time", value: (_, value) => (value == null ? "–" : showX(value)) },
-      ...lines.map((line, index) => series(line, y, x ? undefined : index + 1)),
+      ...lines.map((line, index) => ({
+        ...series(line, y, x ? undefined : index + 1),
+        ...(isOfPrices && { fill: undefined, points: { show: true, size: 4, fill: colour(line.colour) } }),
+      })),
     ],
   };
 }

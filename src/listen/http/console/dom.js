@@ -1,5 +1,8 @@
 // Building the page. Text only ever enters it as text nodes, so a client's words cannot be markup.
 
+import { count } from "./format.js";
+import { address } from "./place.js";
+
 /** @typedef {Node | string | false | null | undefined} Child */
 
 /**
@@ -21,17 +24,44 @@ function present(children) {
 }
 
 /**
- * Replaces an element's content only if it differs, so that a selection or a click in progress
- * survives a refresh.
+ * Gives an element this content by changing only what differs, so that the focus, a selection or a
+ * click in progress survives a refresh. The children are copied from, and must be made for it.
  * @param {Element} element
  * @param {Child[]} children
  */
 export function fill(element, ...children) {
-  const fresh = el("div", ...children).childNodes;
-  const old = element.childNodes;
-  const same = fresh.length === old.length && [...fresh].every((n, i) => n.isEqualNode(old[i]));
-  if (!same) element.replaceChildren(...fresh);
+  const fresh = [...el("div", ...children).childNodes];
+  const old = [...element.childNodes];
+  old.slice(fresh.length).forEach((node) => node.remove());
+  fresh.forEach((node, index) => (old[index] ? patch(old[index], node) : element.append(node)));
 }
+
+/**
+ * @param {ChildNode} old
+ * @param {ChildNode} fresh
+ */
+function patch(old, fresh) {
+  if (!(old instanceof HTMLElement && fresh instanceof HTMLElement && old.tagName === fresh.tagName)) {
+    if (!old.isEqualNode(fresh)) old.replaceWith(fresh);
+    return;
+  }
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (value === old.getAttribute(name)) continue;
+    if (value === null) old.removeAttribute(name);
+    // The page's security policy forbids setting it as an attribute.
+    else if (name === "style") old.style.cssText = value;
+    else old.setAttribute(name, value);
+  }
+  old.onclick = fresh.onclick;
+  fill(old, ...fresh.childNodes);
+}
+
+/**
+ * @param {Record<string, string | boolean>} properties
+ * @returns {HTMLInputElement}
+ */
+export const input = (properties) => Object.assign(document.createElement("input"), properties);
 
 /**
  * @param {string} selector
@@ -46,14 +76,13 @@ export function link(selector, href, ...children) {
 
 /** @param {string} subject */
 export function subjectLink(subject) {
-  return link("a.subject", `#market/${encodeURIComponent(subject)}`, subject);
+  return link("a.subject", address("market", {}, subject), subject);
 }
 
 /**
  * @param {string} label
  * @param {() => void} action
- * @param {string} [target] What it acts on, for screen readers. It also tells `fill` that two
- *   buttons with one label differ.
+ * @param {string} [target] What it acts on, for screen readers.
  */
 export function button(label, action, target) {
   const element = /** @type {HTMLButtonElement} */ (el("button", label));
@@ -62,7 +91,7 @@ export function button(label, action, target) {
   return element;
 }
 
-/** @typedef {"good" | "warn" | "bad" | "plain"} Tone */
+/** @typedef {"good" | "warn" | "bad" | "plain" | "past"} Tone */
 
 /**
  * @param {Tone} tone
@@ -71,6 +100,12 @@ export function button(label, action, target) {
 export function badge(tone, text) {
   return el(`span.badge.${tone}`, text);
 }
+
+/**
+ * A count that should be 0.
+ * @param {number} number
+ */
+export const trouble = (number) => (number ? badge("bad", count(number)) : "0");
 
 /**
  * A bar that is `part` full, from 0 to 1, under its caption.
@@ -93,48 +128,39 @@ export function card(title, ...children) {
 }
 
 /**
- * @template Row
- * @typedef {[title: string, cell: (row: Row) => Child, style?: string]} Column
+ * @param {string} title
+ * @param {Tone | "neutral"} tone
+ * @param {string} answer
+ * @param {string} detail
+ * @param {string} [href] Where there is more about it.
  */
+export function tile(title, tone, answer, detail, href) {
+  const parts = [el("h2", title), el("strong", answer), el("small", detail)];
+  return href ? link(`a.card.tile.${tone}`, href, ...parts) : el(`section.card.tile.${tone}`, ...parts);
+}
 
-/** @template Row */
-export class Table {
-  /**
-   * @param {Column<Row>[]} columns
-   * @param {string} whenEmpty
-   */
-  constructor(columns, whenEmpty) {
-    this.columns = columns;
-    this.whenEmpty = whenEmpty;
-    this.body = /** @type {HTMLTableSectionElement} */ (el("tbody"));
-    const titles = columns.map(([title, , style = "text"]) => el(`th.${style}`, title));
-    this.table = el("table", el("thead", el("tr", ...titles)), this.body);
-    this.table.classList.toggle("records", columns.length > 3);
-    this.empty = el("p.empty");
-    this.table.hidden = this.empty.hidden = true;
-    this.element = el("div.scroll", this.table, this.empty);
-  }
-
-  /**
-   * @param {Row[]} rows
-   * @param {string} [whenEmpty]
-   */
-  show(rows, whenEmpty = this.whenEmpty) {
-    fill(this.empty, whenEmpty);
-    this.table.hidden = rows.length === 0;
-    this.empty.hidden = rows.length > 0;
-    while (this.body.rows.length > rows.length) this.body.deleteRow(-1);
-    while (this.body.rows.length < rows.length) {
-      const row = this.body.insertRow();
-      for (const [title, , className = "text"] of this.columns) {
-        Object.assign(row.insertCell(), { className }).dataset.title = title;
-      }
-    }
-    rows.forEach((row, index) => {
-      const { cells } = this.body.rows[index];
-      this.columns.forEach(([, cell], column) => fill(cells[column], cell(row)));
-    });
-  }
+/**
+ * Shows a list that is too long for a table's cell.
+ * @param {string} title
+ * @param {string[]} items
+ */
+export function showList(title, items) {
+  const dialog = /** @type {HTMLDialogElement} */ (el("dialog.card"));
+  dialog.ariaLabel = title;
+  dialog.append(
+    el(
+      "div.row",
+      el("h2", title),
+      el(
+        "div.end",
+        button("Done", () => dialog.close()),
+      ),
+    ),
+    el("pre", items.join("\n")),
+  );
+  dialog.onclose = () => dialog.remove();
+  document.body.append(dialog);
+  dialog.showModal();
 }
 
 let noticeTimer = 0;

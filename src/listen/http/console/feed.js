@@ -1,15 +1,19 @@
 // One subject's live image, from a conflating subscription over the NATS protocol on /ws.
 
-const OPTIONS = "full,conflate,interval=200ms,format=json,window=64";
+import { parseFields } from "./digits.js";
+import { currentLogin } from "./login.js";
+
+// Each message is then the whole image as the cache has it, with a book's levels in one form.
+const OPTIONS = "full,normal,interval=200ms,latest,format=json,window=64";
 const RETRY_MILLIS = 1000;
 const PING_MILLIS = 3000;
 
-/** @typedef {Record<string, any>} Fields */
+/** @typedef {import("./digits.js").Fields} Fields */
 
 /**
  * What is known of the subject. Unless `link` is "live", the fields may be out of date.
  * @typedef {object} Picture
- * @property {"connecting" | "live" | "lost" | "refused"} link
+ * @property {"connecting" | "live" | "mending" | "lost" | "refused"} link
  * @property {Fields | null} fields `null` when the cache has no image.
  * @property {string | null} suspect Why the image is suspect.
  * @property {string} [refusal]
@@ -21,6 +25,7 @@ export class Feed {
   /** @type {WebSocket | undefined} */
   #socket;
   #unread = new Uint8Array();
+  #hasImages = false;
   #heard = true;
   #timer = 0;
   #subject;
@@ -45,7 +50,8 @@ export class Feed {
   }
 
   #connect() {
-    const url = new URL("ws?login=http", location.origin + location.pathname);
+    // With no login of its own, the page is whoever the browser is over HTTP.
+    const url = new URL(currentLogin() ? "ws" : "ws?login=http", location.origin + location.pathname);
     url.protocol = url.protocol.replace("http", "ws");
     this.#socket = Object.assign(new WebSocket(url), { binaryType: "arraybuffer" });
     this.#socket.onmessage = ({ data }) => this.#read(new Uint8Array(data));
@@ -81,7 +87,7 @@ export class Feed {
     let bytes = new Uint8Array(this.#unread.length + chunk.length);
     bytes.set(this.#unread);
     bytes.set(chunk, this.#unread.length);
-    for (let used; (used = this.#frame(bytes)); ) bytes = bytes.subarray(used);
+    for (let used; (used = this.#frame(bytes));) bytes = bytes.subarray(used);
     this.#unread = bytes;
     this.#show(this.#picture);
   }
@@ -95,7 +101,7 @@ export class Feed {
     const line = decode(bytes.subarray(0, start)).replace(/\r\n$/, "");
     const [verb, ...words] = line.split(" ");
     if (verb === "INFO") {
-      const options = { name: "console", headers: true, verbose: false };
+      const options = { name: "console", headers: true, verbose: false, ...currentLogin() };
       this.#send(`CONNECT ${JSON.stringify(options)}\r\nSUB $SUB.${OPTIONS}.${this.#subject} 1\r\n`);
     } else if (verb === "PING") {
       this.#send("PONG\r\n");
@@ -119,10 +125,15 @@ export class Feed {
   #event({ event, reason }) {
     const picture = this.#picture;
     if (event === "start") this.#picture = { link: "connecting", fields: null, suspect: null };
-    else if (event === "end-of-images") picture.link = "live";
+    else if (event === "end-of-images") this.#hasImages = true;
+    else if (event === "loss") picture.link = "mending";
+    else if (event === "mended") picture.link = "connecting";
     else if (event === "suspect") picture.suspect = reason;
     else if (event === "ok") picture.suspect = null;
-    else if (event === "refused") Object.assign(picture, { link: "refused", refusal: reason });
+    else if (event === "refused")
+      Object.assign(picture, { link: "refused", refusal: `The broker refuses: ${reason}` });
+    if (event === "start") this.#hasImages = false;
+    if (this.#hasImages && picture.link === "connecting") picture.link = "live";
   }
 
   /**
@@ -131,7 +142,7 @@ export class Feed {
    */
   #image(fields, headers) {
     const picture = this.#picture;
-    const removed = fields.MdMsgType === "DELETE" || fields.MdMsgType === "EXPIRE";
+    const removed = fields.MdMsgType === "DELETE";
     picture.fields = removed ? null : fields;
     if (removed) picture.suspect = null;
     else if (/^Tickwell-Cache:/m.test(headers)) {
@@ -144,21 +155,3 @@ const decoder = new TextDecoder();
 
 /** @param {Uint8Array} bytes */
 const decode = (bytes) => decoder.decode(bytes);
-
-/**
- * A whole number that a double would round stays as its digits. A payload that is no JSON object,
- * as the raw plug-in may keep, becomes one field.
- * @param {string} text
- * @returns {Fields}
- */
-function parseFields(text) {
-  /** @type {(key: string, value: unknown, context?: {source?: string}) => unknown} */
-  const exact = (_, value, context) =>
-    Number.isInteger(value) && !Number.isSafeInteger(value) ? (context?.source ?? value) : value;
-  try {
-    if (text.trimStart().startsWith("{")) return JSON.parse(text, exact);
-  } catch {
-    // Shown as it is, below.
-  }
-  return { payload: text };
-}

@@ -33,19 +33,25 @@ export function duration(millis) {
   return `${Math.floor(seconds / 86400)} days`;
 }
 
-/** @param {number | string} time */
-export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
+// Swedish is the locale that writes dates as ISO 8601 does.
+const withDate = new Intl.DateTimeFormat("sv", { dateStyle: "short", timeStyle: "medium" });
+const zone = new Intl.DateTimeFormat("en-GB", { timeZoneName: "short" });
 
 /**
- * A formatter with the decimals that the most exact of `numbers` needs, so that a column lines up.
- * @param {number[]} numbers
+ * In the browser's time zone.
+ * @param {number | string} time
  */
-export function aligned(numbers) {
-  const needed = (/** @type {number} */ number) => {
-    const [mantissa, exponent] = number.toExponential().split("e");
-    return (mantissa.split(".")[1]?.length ?? 0) - Number(exponent);
-  };
-  const digits = Math.min(10, Math.max(0, ...numbers.map(needed)));
-  const options = { minimumFractionDigits: digits, maximumFractionDigits: digits };
-  return new Intl.NumberFormat("en", options).format;
+export function dated(time) {
+  const date = new Date(time);
+  return Number.isNaN(date.getTime()) ? String(time) : withDate.format(date);
+}
+
+/**
+ * To the millisecond, and with its zone.
+ * @param {number | string} time
+ */
+export function moment(time) {
+  const date = new Date(time);
+  if (Number.isNaN(date.getTime())) return String(time);
+  return `${dated(time)}.${String(date.getMilliseconds()).padStart(3, "0")} ${zone.formatToParts(date).at(-1)?.value}`;
 }

@@ -1,24 +1,27 @@
-// The views that are one table each.
+// The durables and the instances, which are one table each.
 
-import { Pages, action } from "./api.js";
-import { Table, badge, card, el, meter, subjectLink } from "./dom.js";
-import { bytes, clock, count, duration } from "./format.js";
+import { action } from "./api.js";
+import { badge, card, el, trouble } from "./dom.js";
+import { count, dated, duration } from "./format.js";
+import { Pages } from "./pages.js";
+import { Table } from "./table.js";
 
 /** @typedef {import("./api.js").Report} Report */
-/** @typedef {import("./dom.js").Column<Report>} Column */
+/** @typedef {import("./table.js").Column<Report>} Column */
 
 /**
  * @param {string} title
  * @param {string} path
  * @param {string} whenEmpty
+ * @param {(row: Report) => string} keyOf
  * @param {Column[]} columns
  * @param {(row: Report) => HTMLElement} [change] An admin's button for a row.
  * @returns {import("./api.js").View}
  */
-function list(title, path, whenEmpty, columns, change) {
+function list(title, path, whenEmpty, keyOf, columns, change) {
   let admin = false;
   if (change) columns = [...columns, ["", (row) => admin && change(row), "number"]];
-  const pages = new Pages(path, new Table(columns, whenEmpty));
+  const pages = new Pages(path, new Table(columns, whenEmpty, keyOf));
   return {
     element: card(title, pages.element),
     refresh(_, user) {
@@ -27,73 +30,6 @@ function list(title, path, whenEmpty, columns, change) {
     },
   };
 }
-
-/** @param {Report} session */
-const clientOf = (session) => session.client || session.address;
-
-/** @param {Report} session */
-function backoff({ blocked, wait_ms, slow, holding_up }) {
-  const others = holding_up.length > 3 ? ` and ${count(holding_up.length - 3)} more` : "";
-  const waiting = holding_up.length > 0 && `holds up ${holding_up.slice(0, 3).join(", ")}${others}`;
-  let state = slow ? badge("warn", "behind") : badge("good", "keeping up");
-  if (wait_ms) state = badge("bad", `wait ${duration(wait_ms)}`);
-  if (blocked) state = badge("bad", "blocking");
-  return el("div", state, waiting && el("small", waiting));
-}
-
-/** @param {Report} session */
-function diskQueue({ disk_bytes, disk_limit, fill }) {
-  if (disk_limit === 0) return el("small", "off");
-  const limit = disk_limit === null ? "no limit" : `${Math.floor(fill * 100)}%`;
-  return meter(fill, `${bytes(disk_bytes)} · ${limit}`);
-}
-
-/** @type {Record<"client" | "queued" | "queue" | "backoff", Column>} */
-export const SESSION_COLUMNS = {
-  client: [
-    "Client",
-    (s) => {
-      const details = [s.user, s.protocol, s.client && s.address].filter(Boolean);
-      return el("div", clientOf(s), el("small", details.join(" · ")));
-    },
-    "name",
-  ],
-  queued: ["Queued", (s) => count(s.queued_messages), "number"],
-  queue: ["Disk queue", diskQueue],
-  backoff: ["State", backoff],
-};
-
-/**
- * A count that should be 0.
- * @param {number} number
- */
-const trouble = (number) => (number ? badge("bad", count(number)) : "0");
-
-export const sessions = () =>
-  list(
-    "Sessions, slowest first",
-    "sessions",
-    "Nobody subscribes.",
-    [
-      SESSION_COLUMNS.client,
-      SESSION_COLUMNS.backoff,
-      ["Subscription", (s) => el("code", s.subscription), "name"],
-      SESSION_COLUMNS.queued,
-      ["Buffer", (s) => meter(s.buffer_bytes / s.buffer_limit, bytes(s.buffer_bytes), "plain")],
-      SESSION_COLUMNS.queue,
-      ["Unacknowledged", (s) => count(s.unacknowledged), "number"],
-      ["Dropped", (s) => trouble(s.dropped), "number"],
-    ],
-    (session) =>
-      action({
-        label: "Close",
-        method: "DELETE",
-        collection: "sessions",
-        name: String(session.id),
-        question: `Close the connection of ${clientOf(session)}, with all its sessions?`,
-        outcome: () => ["good", `Closed the connection of ${clientOf(session)}.`],
-      }),
-  );
 
 const DEAD = "$QUEUE.dead";
 
@@ -136,6 +72,7 @@ function remove({ name, queue }) {
     method: "DELETE",
     collection: "durables",
     name,
+    target: what,
     question: `Delete ${what} for good, with the messages that it keeps?`,
     outcome: () => ["good", `Deleted ${what}.`],
   });
@@ -146,6 +83,7 @@ export const durables = () =>
     "Durable subscriptions and queues",
     "durables",
     "There is no durable subscription and no queue.",
+    (d) => `${d.replicated} ${d.name}`,
     [
       ["Name", (d) => el("div", d.name, el("small", kindOfDurable(d))), "name"],
       ["Subscriber", subscribers],
@@ -163,47 +101,12 @@ export const durables = () =>
   );
 
 export const instances = () =>
-  list("Cache instances", "instances", "There is no cache.", [
+  list("Cache instances", "instances", "There is no cache.", (i) => `${i.node} ${i.cluster}`, [
     ["Node", (i) => i.node, "name"],
-    ["State", (i) => badge(i.state === "serving" ? "good" : "bad", i.state)],
+    ["State", (i) => badge(i.state === "serving" ? "good" : i.state === "unknown" ? "warn" : "bad", i.state)],
     ["Cluster", (i) => i.cluster],
     ["Distributed cache", (i) => i.distributed_cache],
     ["Subjects", (i) => count(i.subjects), "number"],
     ["Suspect", (i) => trouble(i.suspect), "number"],
-    [
-      "Last loss",
-      ({ last_loss_unix_ms: loss }) => (loss ? new Date(loss).toLocaleString("en-GB") : "none"),
-      "number",
-    ],
-  ]);
-
-const RECOVERIES = ["ok", "off", "drained", "serving", "connected", "back"];
-const LOSSES = ["drop", "suspect", "disk", "limit"];
-
-/** @param {Report} event */
-function kindOf({ event, state }) {
-  if (RECOVERIES.includes(state ?? event)) return badge("good", event);
-  return badge(LOSSES.includes(event) ? "bad" : event === "admin" ? "plain" : "warn", event);
-}
-
-/** @param {Report} event */
-function detailOf(event) {
-  const shownElsewhere = ["event", "node", "number", "unix_ms", "total"];
-  const pairs = Object.entries(event)
-    .filter(([name, value]) => !shownElsewhere.includes(name) && value !== "" && value !== null)
-    .map(([name, value]) => {
-      const text = typeof value === "string" ? value : JSON.stringify(value);
-      const shown = name === "subject" ? subjectLink(text) : text;
-      return el("span.pair", el("span.muted", `${name} `), shown, " ");
-    });
-  return el("div", ...pairs);
-}
-
-export const events = () =>
-  list("Recent events, newest first", "events", "Nothing has happened yet.", [
-    ["Time", (e) => clock(e.unix_ms)],
-    ["Event", kindOf],
-    ["Detail", detailOf, "wide"],
-    ["Node", (e) => e.node],
-    ["So far", (e) => count(e.total), "number"],
+    ["Last loss", ({ last_loss_unix_ms: loss }) => (loss ? dated(loss) : "none"), "number"],
   ]);

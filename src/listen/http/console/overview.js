@@ -1,10 +1,12 @@
 // Is the data good, who is slow, and what was dropped? Then the last minutes as charts.
 
-import { get, sparingly } from "./api.js";
+import { get, ofCaches, sparingly } from "./api.js";
 import { Chart } from "./chart.js";
-import { Table, badge, card, el, fill, subjectLink } from "./dom.js";
-import { bytes, count, counted, duration, short } from "./format.js";
-import { SESSION_COLUMNS } from "./lists.js";
+import { SESSION_COLUMNS } from "./clients.js";
+import { badge, card, el, fill, link, subjectLink, tile } from "./dom.js";
+import { bytes, count, counted, dated, duration, short } from "./format.js";
+import { address } from "./place.js";
+import { Table } from "./table.js";
 
 const REMEMBERED_SECONDS = 300;
 const WORST = 5;
@@ -26,6 +28,10 @@ export function remember(stats) {
   history = [...history.filter((old) => old.time > time - REMEMBERED_SECONDS), { time, stats }];
 }
 
+export function forgetSamples() {
+  history = [];
+}
+
 /** @param {string} counter */
 function rates(counter) {
   return history.map(({ time, stats }, index) => {
@@ -38,26 +44,17 @@ function rates(counter) {
 /** @param {(stats: Report) => number} pick */
 const levels = (pick) => history.map(({ stats }) => pick(stats));
 
+const ALL_SUSPECTS = address("market", { suspect: "true" });
+
+/** @param {Report} user */
+const allDrops = ({ admin }) =>
+  admin ? address("events", { kind: "drop" }) : address("sessions", { sort: "dropped" });
+
 /**
  * @param {Report} stats
- * @param {string} field
- * @returns {number}
+ * @param {Report} user
  */
-const ofCaches = (stats, field) =>
-  stats.caches.reduce((/** @type {number} */ sum, /** @type {Report} */ c) => sum + c[field], 0);
-
-/**
- * @param {string} title
- * @param {import("./dom.js").Tone | "neutral"} tone
- * @param {string} answer
- * @param {string} detail
- */
-export function tile(title, tone, answer, detail) {
-  return el(`section.card.tile.${tone}`, el("h2", title), el("strong", answer), el("small", detail));
-}
-
-/** @param {Report} stats */
-function tiles(stats) {
+function tiles(stats, user) {
   const [subjects, suspect] = [ofCaches(stats, "subjects"), ofCaches(stats, "suspect")];
   const { slow_sessions: slow, waiting_publishers: waiting } = stats;
   const dropped = stats.counters.messages_dropped;
@@ -66,25 +63,34 @@ function tiles(stats) {
   const data = suspect ? `${count(suspect)} suspect` : subjects ? "All good" : "No images";
   return [
     stats.health === "serving"
-      ? tile("Data", suspect ? "bad" : subjects ? "good" : "neutral", data, `${counted(subjects, "subject")} cached`)
-      : tile("Data", "bad", "Not served", `This instance is ${stats.health}`),
+      ? tile(
+          "Data",
+          suspect ? "bad" : subjects ? "good" : "neutral",
+          data,
+          `${counted(subjects, "subject")} cached`,
+          suspect ? ALL_SUSPECTS : "#market",
+        )
+      : tile("Data", "bad", "Not served", `This instance is ${stats.health}`, "#instances"),
     tile(
       "Subscribers",
       waiting ? "bad" : slow ? "warn" : "good",
       slow ? `${count(slow)} slow` : "Keeping up",
       `${counted(stats.sessions, "session")}, ${counted(waiting, "publisher")} waiting`,
+      "#sessions",
     ),
     tile(
       "Dropped",
       lately ? "bad" : dropped ? "warn" : "good",
       dropped ? count(dropped) : "Nothing",
       dropped ? `since the start; ${count(lately)} in the last ${watched}` : "since the start",
+      allDrops(user),
     ),
     tile(
       "Connections",
       "neutral",
       count(stats.connections),
       `Tickwell ${stats.version}, up ${duration(stats.uptime_seconds * 1000)}`,
+      address("sessions", { sort: "newest" }),
     ),
   ];
 }
@@ -119,27 +125,38 @@ const CHARTS = [
 ];
 
 /**
- * Keeps a table of the worst cases, given how many there are. Listing is a walk over all subjects
- * or sessions, so it is not asked for in vain, and may lag behind the count.
+ * A card with the worst few cases, and a way to the rest.
+ * @param {string} title
  * @param {Table<Report>} table
- * @param {() => Promise<Report[]>} list
+ * @param {(user: Report) => Promise<Report[]>} list It may be a walk over all subjects, so it is not called in vain.
  */
-function worst(table, list) {
+function worst(title, table, list) {
   /** @type {Report[]} */
   let rows = [];
-  const refresh = sparingly(async () => void (rows = await list()));
-  return async (/** @type {number} */ total) => {
-    if (total) await refresh();
-    else rows = [];
-    table.show(rows, total ? `${count(total)} not listed yet, or not yours to see.` : undefined);
+  /** @type {Report} */
+  let caller = {};
+  const rest = el("div.pager");
+  const reload = sparingly(async () => void (rows = await list(caller)));
+  return {
+    element: card(title, table.element, rest),
+    /**
+     * @param {Report} stats
+     * @param {Report} user
+     * @param {{total: number, href: string, words: string}} all
+     */
+    async refresh(stats, user, { total, href, words }) {
+      caller = user;
+      if (total) await reload(stats);
+      else rows = [];
+      table.show(rows, { whenEmpty: total ? "None is listed yet, or yours to see." : undefined });
+      fill(rest, total > 0 && link("a", href, words));
+    },
   };
 }
 
-/** @returns {import("./api.js").View} */
-export function overview() {
-  const answers = el("div.tiles");
+function suspectSubjects() {
   /** @type {Table<Report>} */
-  const suspects = new Table(
+  const table = new Table(
     [
       ["Subject", (image) => subjectLink(image.subject), "name"],
       ["Reason", (image) => badge("bad", image.suspect)],
@@ -147,16 +164,59 @@ export function overview() {
       ["Last message", (image) => `${duration(image.age_ms)} ago`, "number"],
     ],
     "No subject is suspect.",
+    (image) => image.subject,
   );
+  return worst(
+    "Suspect subjects",
+    table,
+    async () => (await get("images", { suspect: true, limit: WORST })).items,
+  );
+}
+
+function slowSessions() {
   const { client, backoff, queued, queue } = SESSION_COLUMNS;
-  const slow = new Table([client, backoff, queued, queue], "Every session is keeping up.");
-  const listSuspects = worst(suspects, async () => {
-    return (await get("images", { suspect: true, limit: WORST })).items;
-  });
-  const listSlow = worst(slow, async () => {
+  const table = new Table([client, backoff, queued, queue], "Every session is keeping up.", ({ id }) => id);
+  return worst("Slow sessions", table, async () => {
     const { items } = await get("sessions", { limit: WORST });
     return items.filter((/** @type {Report} */ session) => session.slow);
   });
+}
+
+/** An admin's are from the events, which outlast a session. Others see their own sessions. */
+function drops() {
+  /** @type {Table<Report>} */
+  const table = new Table(
+    [
+      SESSION_COLUMNS.client,
+      ["Subscription", (drop) => el("code", drop.subscription), "name"],
+      [
+        "Last drop",
+        (drop) => (drop.unix_ms ? `${dated(drop.unix_ms)}, ${drop.cause}` : `${count(drop.dropped)} so far`),
+      ],
+    ],
+    "",
+    (drop) => drop.session ?? drop.id,
+  );
+  return worst("Whose messages were dropped", table, async ({ admin }) => {
+    /** @type {{items: Report[]}} */
+    const { items } = await (admin
+      ? get("events", { kind: "drop", limit: 200 })
+      : get("sessions", { sort: "dropped", limit: WORST }));
+    const latest = new Map();
+    for (const drop of items.filter(({ dropped }) => dropped)) {
+      const session = drop.session ?? drop.id;
+      // The link to the bus has no address, and no subscription.
+      if (!latest.has(session)) latest.set(session, { address: String(session), subscription: "", ...drop });
+    }
+    return [...latest.values()].slice(0, WORST);
+  });
+}
+
+/** @returns {import("./api.js").View} */
+export function overview() {
+  const answers = el("div.tiles");
+  const [suspects, slow, dropped] = [suspectSubjects(), slowSessions(), drops()];
+  dropped.element.hidden = true;
   const charts = CHARTS.map(([title, y, sources]) => {
     const colours = ["accent", "second", "bad"];
     const lines = Object.keys(sources).map((label, index) => ({ label, colour: colours[index] }));
@@ -166,20 +226,28 @@ export function overview() {
     element: el(
       "div.stack",
       answers,
-      el(
-        "div.columns",
-        card("Suspect subjects", suspects.element),
-        card("Slow sessions", slow.element),
-      ),
+      el("div.columns", suspects.element, slow.element),
+      dropped.element,
       el("div.columns", ...charts.map(({ title, chart }) => card(title, chart.element))),
     ),
-    async refresh(stats) {
-      fill(answers, ...tiles(stats));
+    async refresh(stats, user) {
+      fill(answers, ...tiles(stats, user));
       const times = history.map(({ time }) => time);
       for (const { chart, sources } of charts) {
         chart.show(times, ...Object.values(sources).map((source) => source()));
       }
-      await Promise.all([listSuspects(ofCaches(stats, "suspect")), listSlow(stats.slow_sessions)]);
+      const suspect = ofCaches(stats, "suspect");
+      const lost = stats.counters.messages_dropped;
+      dropped.element.hidden = lost === 0;
+      await Promise.all([
+        suspects.refresh(stats, user, {
+          total: suspect,
+          href: ALL_SUSPECTS,
+          words: `All ${count(suspect)} in the market`,
+        }),
+        slow.refresh(stats, user, { total: stats.slow_sessions, href: "#sessions", words: "All sessions" }),
+        dropped.refresh(stats, user, { total: lost, href: allDrops(user), words: "All drops" }),
+      ]);
     },
     close: () => charts.forEach(({ chart }) => chart.close()),
   };

@@ -1,38 +1,33 @@
 // The sizes of the images against the five buffer sizes, and the five that would fit best.
 
 import { get, sparingly } from "./api.js";
-import { Table, card, el, fill, meter } from "./dom.js";
+import { card, el, fill, meter } from "./dom.js";
 import { bytes, count } from "./format.js";
+import { Table } from "./table.js";
+
+/** Other sizes are advised if the buffers would then take no more than this part of what they do. */
+const WORTH_A_CHANGE = 0.95;
 
 /** @typedef {import("./api.js").Report} Report */
 /** @typedef {[size: number, images: number][]} Histogram */
 
-/**
- * The memory that the images take in buffers of these sizes. A larger image takes whole pages.
- * @param {Histogram} histogram
- * @param {number[]} sizes
- */
-function memoryWith(histogram, sizes) {
-  const buffer = (/** @type {number} */ image) =>
-    sizes.find((size) => size >= image) ?? Math.ceil(image / 4096) * 4096;
-  return histogram.reduce((sum, [size, images]) => sum + buffer(size) * images, 0);
-}
-
 /** @param {Report} report */
-function advice({ pools, histogram, best_sizes }) {
-  if (!best_sizes) return [el("p.empty", "No image would fit a pool.")];
-  const sizes = pools.map((/** @type {Report} */ pool) => pool.size);
-  const [now, best] = [sizes, best_sizes].map((each) => bytes(memoryWith(histogram, each)));
+function advice({ pools, larger, best_sizes, best_bytes }) {
+  const held = [...pools, larger].reduce((sum, pool) => sum + pool.held_bytes, 0);
+  const now = el("p", `The buffers take ${bytes(held)} now. A book's levels are held apart from them.`);
+  if (!best_sizes || best_bytes > held * WORTH_A_CHANGE)
+    return [now, el("p.muted", "No other five sizes would save much.")];
   return [
+    now,
     el("p", el("code", `buffer_sizes = [${best_sizes.join(", ")}]`)),
-    el("p.muted", `With that under [pools], the buffers would take about ${best}, against ${now} now.`),
+    el("p.muted", `With that under [pools], they would take about ${bytes(best_bytes)}.`),
   ];
 }
 
 /** @param {Report} pool */
-function usage({ size, images, used_bytes }) {
-  const part = used_bytes / (size * images);
-  return size && images ? meter(part, `${Math.round(part * 100)}%`, "plain") : "–";
+function usage({ used_bytes, held_bytes }) {
+  const part = used_bytes / held_bytes;
+  return held_bytes ? meter(part, `${Math.round(part * 100)}%`, "plain") : "–";
 }
 
 /** @returns {import("./api.js").View} */
@@ -43,6 +38,7 @@ export function pools() {
       ["Buffer", ({ size }) => (size ? bytes(size) : "Larger")],
       ["Images", ({ images }) => count(images), "number"],
       ["Their size", ({ used_bytes }) => bytes(used_bytes), "number"],
+      ["Memory", ({ held_bytes }) => bytes(held_bytes), "number"],
       ["Filled", usage],
     ],
     "",

@@ -3,32 +3,26 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use tracing::Level;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
-use tracing_subscriber::fmt;
 use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Registry, fmt, reload};
 
 use crate::settings::Log;
+use crate::vitals::LOG_LINES_LOST;
 
 /// Lines that would take the queue past this are lost.
 const MAX_QUEUED_BYTES: usize = 1 << 20;
 /// The longest that the start and the exit wait for an output to take what is queued.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// A process has one log, however many servers it embeds.
-static LINES_LOST: AtomicU64 = AtomicU64::new(0);
-
-/// Lines that did not fit the queue, or that the output refused.
-pub fn lines_lost() -> u64 {
-    LINES_LOST.load(Relaxed)
-}
-
 /// Sends the log, and the messages of panics, to standard error.
-pub fn start(settings: &Log) -> io::Result<Arc<Queue>> {
+pub fn start(settings: &Log) -> io::Result<(Arc<Queue>, LevelSetter)> {
     let queue = Queue::start(io::stderr())?;
     let lines = fmt::layer().with_writer(queue.clone()).with_target(false);
     let lines = lines.log_internal_errors(false);
@@ -37,10 +31,8 @@ pub fn start(settings: &Log) -> io::Result<Arc<Queue>> {
         true => lines.json().flatten_event(true).boxed(),
         false => lines.with_ansi(colour).boxed(),
     };
-    // The libraries' own lines are left out: they repeat the broker's, and may quote a secret.
-    let libraries = ["async_nats", "rustls", "tungstenite"].map(|name| (name, LevelFilter::OFF));
-    let targets = Targets::new().with_default(settings.level).with_targets(libraries);
-    tracing_subscriber::registry().with(targets).with(lines).init();
+    let (filter, handle) = reload::Layer::new(targets(settings.level));
+    tracing_subscriber::registry().with(filter).with(lines).init();
     // The usual hook writes to standard error itself, perhaps while its thread holds a lock.
     std::panic::set_hook(Box::new(|panic| {
         let backtrace = std::backtrace::Backtrace::capture();
@@ -48,7 +40,21 @@ pub fn start(settings: &Log) -> io::Result<Arc<Queue>> {
         let backtrace = is_asked_for.then(|| tracing::field::display(backtrace));
         tracing::error!(backtrace, "{}", panic.to_string().escape_debug());
     }));
-    Ok(queue)
+    Ok((queue, LevelSetter(handle)))
+}
+
+/// The libraries' own lines are left out: they repeat the broker's, and may quote a secret.
+fn targets(level: Level) -> Targets {
+    let libraries = ["async_nats", "rustls", "tungstenite"].map(|name| (name, LevelFilter::OFF));
+    Targets::new().with_default(level).with_targets(libraries)
+}
+
+pub struct LevelSetter(reload::Handle<Targets, Registry>);
+
+impl LevelSetter {
+    pub fn set(&self, level: Level) {
+        self.0.reload(targets(level)).expect("the log lasts as long as the process");
+    }
 }
 
 /// Lines on their way to an output. A write to it is one line, and never waits or fails.
@@ -70,7 +76,7 @@ struct State {
 impl State {
     fn lose(&mut self, lines: u64) {
         self.untold_losses += lines;
-        LINES_LOST.fetch_add(lines, Relaxed);
+        LOG_LINES_LOST.fetch_add(lines, Relaxed);
     }
 }
 

@@ -132,7 +132,8 @@ def publish(cases: list[Case], fresh: dict[str, Result]) -> None:
     stored = {case.name: results[case.name] for case in cases}
     RESULTS.write_text(json.dumps({"version": RESULTS_VERSION, "cases": stored}, indent=1) + "\n")
     CHART.write_text(report.chart(cases, results), "utf-8")
-    tables = f"![Tickwell beside its peers]({CHART.name})\n\n{report.markdown(cases, results)}"
+    chart = f"![Tickwell beside its peers]({CHART.name})\n\n"
+    tables = report.headlines(cases, results) + chart + report.markdown(cases, results)
     PAGE.write_text(report.splice(PAGE.read_text("utf-8"), tables), "utf-8")
 
 
@@ -175,6 +176,6 @@ if __name__ == "__main__":
     try:
         sys.exit(main())
     except FileNotFoundError as missing:
-        sys.exit(f"{missing.filename} is missing; docs/performance.md lists what is needed")
+        sys.exit(f"{missing.filename} is missing; docs/benchmarks.md lists what is needed")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -17,6 +17,20 @@ FIRST_SECTIONS = (
     "Slow subscribers",
 )
 
+HEADLINES = (
+    ("desk-images", "cpu"),
+    ("desk-equities", "cpu"),
+    ("desk-watchlists", "cpu"),
+    ("desk-recorded", "cpu"),
+    ("desk-orders", "cpu"),
+    ("fanout-10", "cpu"),
+    ("latency", "p50"),
+    ("stall", "peak"),
+    ("durable", "rate"),
+    ("bridge", "rate"),
+)
+"""The cases that the page opens with, each by the metric of one of its comparisons with a peer."""
+
 
 class Result(TypedDict):
     """One case's last outcome."""
@@ -130,6 +144,17 @@ def markdown(cases: Sequence[Case], results: Mapping[str, Result]) -> str:
         settings.setdefault(setting, []).append(f"`{case.name}`")
     where = (f"- {setting}: {', '.join(names)}." for setting, names in settings.items())
     return "\n\n".join([*parts, "## Where these were measured", "\n".join(where)])
+
+
+def headlines(cases: Sequence[Case], results: Mapping[str, Result]) -> str:
+    lines = {
+        (case.name, row.metric): Line(row, results[case.name])
+        for case in cases
+        for row in reversed(case.rows)
+        if row.peer
+    }
+    chosen = [lines[headline] for headline in HEADLINES if headline in lines]
+    return f"## The ten that matter\n\n{table(chosen)}\n\n" if chosen else ""
 
 
 def splice(page: str, generated: str) -> str:

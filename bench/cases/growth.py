@@ -10,6 +10,7 @@ from bench.lab import Lab, checked, recorded_feed
 from bench.loads import Run, Start, figures, loadgen, merged_quotes, quote_options
 from bench.wire import Nats, require
 
+SECTION = "Growth at ten times the size"
 WATCH_LIST = 20
 
 
@@ -42,7 +43,7 @@ def grown(
         runs["nats-server"] = peer
         relay = "relay" if floor else None
         rows.insert(0, Row(f"{title}: {usual}", "cpu", CPU, usual, "nats-server", floor=relay))
-    return Case(name, "Growth at ten times the size", runs, rows, rounds=rounds, note=note)
+    return Case(name, SECTION, runs, rows, rounds=rounds, note=note)
 
 
 def book_feed(scale: int) -> Run:

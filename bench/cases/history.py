@@ -105,7 +105,14 @@ CASES = [
             "recorded": recording(KEEPS, "recorded"),
         },
         [
-            Row("Equities, 1→1, with history", "cpu", CPU, "history on", base="history off", at_most=1.3),
+            Row(
+                "Equities, 1→1, with history",
+                "cpu",
+                CPU,
+                "history on",
+                base="history off",
+                at_most=1.3,
+            ),
             Row("Their history on disk", "size", "% of the JSON", "history on", at_most=25),
             Row("The recorded feed's", "size", "% of the JSON", "recorded", at_most=50),
         ],

@@ -75,8 +75,8 @@ def tickwell(lab: Lab) -> Figures:
     return work_on(lab, lab.tickwell())
 
 
-def work_on(lab: Lab, broker: Process) -> Figures:
-    workers = [lab.connect(broker) for _ in range(WORKERS)]
+def work_on(lab: Lab, broker: Process, count: int = WORKERS) -> Figures:
+    workers = [lab.connect(broker) for _ in range(count)]
     for worker in workers:
         worker.subscribe(b"$SUB.ack=each,window=%d.%b" % (WINDOW, QUEUE))
         require(worker.message().json()["event"] == "start", "the queue was refused")

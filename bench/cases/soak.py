@@ -18,6 +18,17 @@ from bench.wire import Message, Nats, pub, require
 
 FEEDS = 2
 SUBJECTS_PER_FEED = 200
+SETTINGS = f"""flow.max_connection_buffer_size = '256KiB'
+[cache.md]
+subjects = {[f"md.{seed}.>" for seed in range(FEEDS)]}
+history = '30s'
+[cache.lines]
+subjects = 'md.lines.>'
+history = '30s'
+arbitrate = 'sequence'
+arbitrate_wait = '5s'
+"""
+EVENTS = ("start", "end-of-images", "live")
 IMAGES = ("INITIAL", "RECAP", "BOOK_INITIAL", "BOOK_RECAP")
 
 Picture = dict[bytes, dict[object, Any]]
@@ -73,6 +84,8 @@ class Soak:
     """Set once the publishers have ended, so that `truth` and `confirmed` are final."""
     truth: Picture = field(default_factory=dict)
     confirmed: int = 0
+    jobs: int = 0
+    jobs_done: set[bytes] = field(default_factory=set)
 
     def connect(self) -> contextlib.closing[Nats]:
         return contextlib.closing(Nats(self.broker.port, narrow=True))
@@ -92,6 +105,45 @@ class Soak:
                     client.flush()
                     self.stopping.wait(0.02)
 
+    def two_lines(self) -> None:
+        """The same quotes on two connections, each of which misses some that the other has."""
+        chance = random.Random(FEEDS)
+        with self.connect() as one, self.connect() as other:
+            while not self.stopping.wait(0.02):
+                for number in chance.sample(range(SUBJECTS_PER_FEED), 20):
+                    subject = b"md.lines.%d" % number
+                    last = self.truth.get(subject, {}).get("MdSeqNum", 0)
+                    kind = "QUOTE" if last else "INITIAL"
+                    fields = {"MdMsgType": kind, "MdSeqNum": last + 1, "wBidSize": last % 999}
+                    apply(self.truth, subject, fields)
+                    for line in chance.sample([one, other], 1 if chance.random() < 0.05 else 2):
+                        line.send(pub(subject, quotes.encode(fields)))
+                one.flush()
+                other.flush()
+
+    def add_jobs(self) -> None:
+        with self.connect() as client:
+            while not self.stopping.wait(0.01):
+                job = b"%d" % self.jobs
+                reply = client.request(b"$QUEUE.jobs", job, b"Delivery-Mode: persistent").json()
+                require(reply == {"ok": True, "durables": 1}, f"not confirmed: {reply}")
+                self.jobs += 1
+
+    def worker(self, stay: int) -> None:
+        """Leaves after `stay` reads, with jobs in hand. None may come twice without its flag."""
+        last_visits = count(3, -1)
+        while not self.published.is_set() or len(self.jobs_done) < self.jobs:
+            require(not self.published.is_set() or next(last_visits), "a job never came")
+            with self.connect() as client:
+                client.subscribe(b"$SUB.ack=each.$QUEUE.jobs")
+                for _ in range(stay):
+                    for job in (m for m in arrived(client) if m.reply):
+                        is_new = job.payload not in self.jobs_done
+                        require(is_new or b"Tickwell-Redelivered" in job.headers, f"{job} twice")
+                        self.jobs_done.add(job.payload)
+                        client.send(pub(job.reply))
+                    time.sleep(0.1)
+
     def orders(self) -> None:
         with self.connect() as client:
             while not self.stopping.wait(0.005):
@@ -107,6 +159,8 @@ class Soak:
 
     def screen(self, options: bytes, stall: float, stay: float) -> None:
         """A subscriber that stalls for `stall` s in every 20, and reconnects after `stay` s."""
+        if b"from=" in options:
+            time.sleep(3)
         while True:
             with self.connect() as client:
                 client.subscribe(b"$SUB.%b.md.>" % options)
@@ -124,7 +178,7 @@ class Soak:
     def read(self, client: Nats, picture: Picture) -> Picture:
         for message in arrived(client):
             if message.subject == b"$SUB.event":
-                require(message.json()["event"] in ("start", "end-of-images"), f"{message}")
+                require(message.json()["event"] in EVENTS, f"{message}")
             else:
                 apply(picture, message.subject, message.json())
             if message.reply:
@@ -157,7 +211,7 @@ def disk_mib(folder: Path) -> float:
 
 
 def soak(lab: Lab) -> Figures:
-    broker = lab.tickwell("flow.max_connection_buffer_size = '256KiB'")
+    broker = lab.tickwell(SETTINGS)
     run = Soak(lab, broker)
     with run.connect() as client:
         client.subscribe(b"$SUB.durable=desk.orders")
@@ -174,12 +228,19 @@ def soak(lab: Lab) -> Figures:
         (b"image", 10, lab.seconds * 2),
         (b"image,conflate", 10, lab.seconds * 2),
         (b"full,interval=250ms", 0, 30),
+        (b"image,fields=wBidSize+wAskSize+wPriceLevels", 10, 45),
+        (b"image,where=MdSeqNum%20>%200,interval=250ms", 0, 30),
+        (b"image,from=-2s", 0, 5),
     ]
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(24) as pool:
         senders = [pool.submit(run.feed, seed) for seed in range(FEEDS)]
-        senders += [pool.submit(run.orders), pool.submit(run.bulk)]
+        senders += map(pool.submit, [run.two_lines, run.orders, run.add_jobs, run.bulk])
         readers = [pool.submit(run.screen, *screen) for screen in screens]
-        readers.append(pool.submit(run.durable))
+        readers += [
+            pool.submit(run.durable),
+            pool.submit(run.worker, 20),
+            pool.submit(run.worker, 70),
+        ]
         try:
             for _ in range(max(3, lab.seconds)):
                 time.sleep(1)
@@ -195,7 +256,11 @@ def soak(lab: Lab) -> Figures:
             run.published.set()
         for task in readers:
             task.result()
-    result = {"pictures": float(len(screens)), "orders": float(run.confirmed)}
+    result = {
+        "pictures": float(len(screens)),
+        "orders": float(run.confirmed),
+        "jobs": float(run.jobs),
+    }
     for name, values in samples.items():
         third = len(values) // 3
         result[name] = max(values)
@@ -216,14 +281,17 @@ CASES = [
         [
             Row("Subscribers", "pictures", "pictures right at the end"),
             Row("Durable subscription", "orders", "confirmed, and delivered in order"),
+            Row("Queue", "jobs", "confirmed, and handled"),
             *levels_off("Memory", "memory", "MiB peak resident", 1.1),
             *levels_off("Open files", "files", "peak", 1.25),
             *levels_off("Disk", "disk", "MiB peak", 1.25),
         ],
         rounds=1,
-        note="two reconnecting publishers of quotes, trades, books and deletes; five `image` "
-        "subscribers that join, stall, conflate and reconnect; a durable that is away half of the "
-        "time; and 50,000 messages a second with a subscriber that spills. Buffers are 256 KiB.",
+        note="two reconnecting publishers of quotes, trades, books and deletes, and a feed on two "
+        "lines; eight `image` subscribers that join, stall, conflate and reconnect, two with views "
+        "and one from history; a durable that is away half of the time; a queue whose two workers "
+        "come and go; and 50,000 messages a second with a subscriber that spills. Buffers are "
+        "256 KiB, and history keeps 30 s.",
         by_default=False,
     )
 ]

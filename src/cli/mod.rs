@@ -1,6 +1,7 @@
 //! The commands.
 
 mod admin;
+mod allocator;
 mod bench;
 mod client;
 mod demo;

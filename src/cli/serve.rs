@@ -43,6 +43,7 @@ impl Serve {
         let scratch = scratch.context("cannot make the demo's data directory")?;
         let demo_dir = scratch.as_ref().map(|folder| folder.path());
         allow_all_open_files();
+        super::allocator::keep_freed_memory();
         let runtime = tokio::runtime::Runtime::new()?;
         let loaded = self.load(demo_dir)?;
         let (stderr, level) = log::start(&loaded.settings.log)?;

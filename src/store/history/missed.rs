@@ -89,3 +89,15 @@ impl Missed {
         saved.inspect_err(|_| self.0.lock().is_saved = false)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_is_read() {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/history-1");
+        let kept = Hole { from: 1_798_783_019_421_778, to: 1_798_783_019_846_676 };
+        assert_eq!(*Missed::read(&folder, 7).spans(), [kept]);
+    }
+}

@@ -107,7 +107,8 @@ function lose(why) {
 async function watchConnection(client) {
   status.textContent = "Connected.";
   for await (const { type } of client.status()) {
-    if (type === "disconnect") lose("Reconnecting…");
+    // After unanswered pings, `disconnect` comes only when the browser has given up closing the socket.
+    if (type === "disconnect" || type === "staleConnection") lose("Reconnecting…");
     if (type === "reconnect") status.textContent = "Connected.";
   }
   throw (await client.closed()) ?? new Error("The connection is closed.");

@@ -165,7 +165,13 @@ impl Watch {
 pub fn check(event: Event) -> Result<()> {
     match event {
         Event::ServerError(error) => {
-            bail!("the broker refused: {}", error.to_string().trim_start_matches("nats: "))
+            let text = error.to_string();
+            // The protocol has only this wording for a request that is refused.
+            let is_reading =
+                ["\"$GET.", "\"$HISTORY."].iter().any(|request| text.contains(request));
+            let hint =
+                if is_reading { "; that takes the right to subscribe to the subject" } else { "" };
+            bail!("the broker refused: {}{hint}", text.trim_start_matches("nats: "))
         }
         Event::Disconnected | Event::Closed => bail!("lost the connection to the broker"),
         Event::SlowConsumer(_) => bail!("fell behind and dropped messages"),

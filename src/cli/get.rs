@@ -27,7 +27,7 @@ pub struct Get {
     /// An image whose last message is older than this counts as no data
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     max_age: Option<Duration>,
-    /// As it was then: RFC 3339, Unix milliseconds, or a time ago such as -5m
+    /// As it was then: RFC 3339, Unix milliseconds, a time ago such as -5m, or earliest
     #[arg(long, value_name = "TIME", value_parser = client::time, allow_hyphen_values = true)]
     #[arg(conflicts_with = "max_age")]
     at: Option<String>,

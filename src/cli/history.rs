@@ -15,7 +15,9 @@ use crate::broker::history::TIME_HEADER;
 const DEFAULT_LAST: u32 = 100;
 
 #[derive(clap::Args)]
-#[command(after_help = "A TIME is RFC 3339, Unix milliseconds, or a time ago such as -5m.")]
+#[command(
+    after_help = "A TIME is RFC 3339, Unix milliseconds, a time ago such as -5m, or earliest."
+)]
 pub struct History {
     /// A subject; for a pattern, use `sub --from` or `export`
     #[arg(value_parser = client::literal)]

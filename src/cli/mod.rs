@@ -5,6 +5,7 @@ mod allocator;
 mod bench;
 mod client;
 mod demo;
+mod doubts;
 mod export;
 mod get;
 mod history;

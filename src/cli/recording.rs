@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::client;
+use super::doubts::Doubts;
 use crate::clock::Micros;
 use crate::market::mplay;
 use crate::moment::Moment;
@@ -80,6 +81,7 @@ struct JsonLines<R> {
     max_payload: usize,
     line: Vec<u8>,
     number: u64,
+    doubts: Doubts,
 }
 
 #[derive(Deserialize)]
@@ -93,26 +95,41 @@ struct Line<'a> {
     /// Only `--speed` needs it, so anything may stand here.
     #[serde(borrow)]
     time: Option<&'a RawValue>,
-    event: Option<serde::de::IgnoredAny>,
+    event: Option<serde_json::Value>,
+}
+
+enum Parsed {
+    Blank,
+    Message(Record),
+    /// One that `sub` or `export` wrote, and the subject that it is about.
+    Event(String, Option<String>),
 }
 
 impl<R: BufRead> JsonLines<R> {
     fn new(input: R, max_payload: usize) -> Self {
-        Self { input, max_payload, line: Vec::new(), number: 0 }
+        Self { input, max_payload, line: Vec::new(), number: 0, doubts: Doubts::default() }
     }
 
     fn read(&mut self) -> Result<Option<Record>> {
         let limit = self.max_payload * MAX_ESCAPE_LEN + LINE_SLACK;
         loop {
+            if let Some(record) = self.doubts.ready.pop_front() {
+                return Ok(Some(record));
+            }
             self.line.clear();
             self.number += 1;
             match self.input.by_ref().take(limit as u64).read_until(b'\n', &mut self.line)? {
-                0 => return Ok(None),
+                0 => {
+                    self.doubts.settle();
+                    return Ok(self.doubts.ready.pop_front());
+                }
                 length if length == limit => bail!("longer than the broker's max_payload"),
                 _ => {}
             }
-            if let Some(record) = parse(&self.line, self.max_payload)? {
-                return Ok(Some(record));
+            match parse(&self.line, self.max_payload)? {
+                Parsed::Blank => {}
+                Parsed::Message(record) => self.doubts.take_message(record),
+                Parsed::Event(event, subject) => self.doubts.take_event(&event, subject),
             }
         }
     }
@@ -126,11 +143,10 @@ impl<R: BufRead> Iterator for JsonLines<R> {
     }
 }
 
-/// A blank line holds no message, and nor does an event that `tickwell sub` printed.
-fn parse(line: &[u8], max_payload: usize) -> Result<Option<Record>> {
+fn parse(line: &[u8], max_payload: usize) -> Result<Parsed> {
     let text = str::from_utf8(line).context("not UTF-8 text")?.trim_start_matches('\u{feff}');
     if text.trim().is_empty() {
-        return Ok(None);
+        return Ok(Parsed::Blank);
     }
     ensure!(text.trim_start().starts_with('{'), "{SHAPE}");
     ensure!(!text.contains("}\r{"), "the lines end in CR alone; save the file with LF or CRLF");
@@ -145,8 +161,10 @@ fn parse(line: &[u8], max_payload: usize) -> Result<Option<Record>> {
         (None, None, Some(text)) => {
             BASE64_STANDARD.decode(text).context(r#""base64" is not base64"#)?
         }
-        (None, None, None) if line.event.is_some() => return Ok(None),
-        (None, None, None) => bail!(r#"no "fields", "text" or "base64""#),
+        (None, None, None) => {
+            let event = line.event.context(r#"no "fields", "text" or "base64""#)?;
+            return Ok(Parsed::Event(event.as_str().unwrap_or_default().into(), line.subject));
+        }
         _ => bail!(r#"more than one of "fields", "text" and "base64""#),
     };
     let subject = line.subject.context(r#"no "subject""#)?;
@@ -154,7 +172,7 @@ fn parse(line: &[u8], max_payload: usize) -> Result<Option<Record>> {
         Some(Moment::At(time)) => Some(time),
         _ => None,
     };
-    Ok(Some(Record { time, ..Record::new(&subject, payload.into(), max_payload)? }))
+    Ok(Parsed::Message(Record { time, ..Record::new(&subject, payload.into(), max_payload)? }))
 }
 
 /// Whatever the input, what is read can be published.

@@ -52,7 +52,7 @@ struct Options {
     /// As --image, with each update as the whole merged image
     #[arg(long, group = "mode")]
     full: bool,
-    /// Begin with the images as they were then: RFC 3339, Unix milliseconds, or a time ago such as -5m
+    /// Begin with the images as they were then: RFC 3339, Unix milliseconds, a time ago such as -5m, or earliest
     #[arg(long, value_name = "TIME", value_parser = client::time, allow_hyphen_values = true)]
     #[arg(conflicts_with = "live")]
     from: Option<String>,

@@ -1,6 +1,6 @@
 //! `tickwell usage`: who got what on which day, from audit files.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufRead, Read};
 use std::path::PathBuf;
@@ -123,6 +123,7 @@ impl Usage {
     pub fn run(self) -> Result<ExitCode> {
         let mut report = Report::default();
         let mut unreadable = 0;
+        let mut first_lines = HashMap::new();
         for path in &self.files {
             let name = || path.display().to_string();
             let mut input = File::open(path).and_then(unzipped).with_context(name)?;
@@ -143,6 +144,17 @@ impl Usage {
                         bail!("{}: the lines end in CR alone; save it with LF or CRLF", name())
                     }
                     _ => {}
+                }
+                // A line has its time and its node, so only a copy of a file begins as that does.
+                if number == 1
+                    && line.contains(&b'{')
+                    && let Some(other) = first_lines.insert(line.trim_ascii().to_vec(), path)
+                {
+                    bail!(
+                        "{} begins as {} does, and would be counted twice; leave one out",
+                        name(),
+                        other.display()
+                    );
                 }
                 if let Err(error) = report.add(&line, &self.zone) {
                     unreadable += 1;

@@ -33,8 +33,9 @@ impl Server {
         running.tls.clone_from(&new.tls);
         running.log.level = new.log.level;
         self.add_subjects(&new);
-        if new != self.settings {
-            tracing::warn!("some of the settings that have changed take a restart");
+        let unapplied = differences(&self.settings, &new);
+        if !unapplied.is_empty() {
+            tracing::warn!("changes to these settings take a restart: {}", unapplied.join(", "));
         }
         Ok(())
     }
@@ -82,4 +83,22 @@ impl Server {
             }
         }
     }
+}
+
+/// The keys and tables in which two settings differ, besides those that a reload always takes over.
+fn differences(running: &Settings, new: &Settings) -> Vec<&'static str> {
+    let differs = [
+        ("name", running.name != new.name),
+        ("advertise", running.advertise != new.advertise),
+        ("data_dir", running.data_dir != new.data_dir),
+        ("allow_anonymous", running.allow_anonymous != new.allow_anonymous),
+        ("save_interval", running.save_interval != new.save_interval),
+        ("[listen]", running.listen != new.listen),
+        ("[limits]", running.limits != new.limits),
+        ("[pools]", running.buffer_sizes != new.buffer_sizes),
+        ("log.format", running.log != new.log),
+        ("audit.file", running.audit_file != new.audit_file),
+        ("[cache], [flow], [durables], [bus] or [vpn]", running.vpns != new.vpns),
+    ];
+    differs.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
 }

@@ -44,6 +44,6 @@ test("the example page shows a watchlist and a ladder from another origin", asyn
   await see("#ladder tbody", /^75live74live73live72live71live$/);
   publish("ALDER", "QUOTE", 5, { wBidPrice: 10.75 });
   await see("#watchlist tr", "md.demo.ALDER10.7511suspect");
-  await broker.stop();
+  broker.process.kill("SIGSTOP");
   await see("#ladder tr", "not live");
 });

@@ -166,7 +166,7 @@ impl PastImage {
     pub fn step(&mut self) -> Result<bool, Refusal> {
         self.market.build(&mut self.timeline, &mut self.buffers).map_err(|hole| {
             let [from, to] = [hole.from, hole.to].map(moment::text);
-            Refusal::NoHistory(format!("the image depends on a hole, from {from} to {to}"))
+            Refusal::NoHistory(format!("the image depends on a gap, from {from} to {to}"))
         })
     }
 

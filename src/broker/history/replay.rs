@@ -215,7 +215,7 @@ impl Replay {
     fn begin_live(&mut self, routing: &Routing) -> Progress {
         if self.session.options().images == Some(Images::Only) {
             self.session
-                .close(Event::refused("no-history", "the images of that time depend on a hole"));
+                .close(Event::refused("no-history", "the images of that time depend on a gap"));
             return Progress::Done;
         }
         let mut routes = routing.routes.write();

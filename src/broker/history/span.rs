@@ -43,12 +43,15 @@ impl Span {
         let refusal =
             |why: String| Err(Refusal::NoHistory(format!("{} {why}", moment::text(asked))));
         if asked < earliest {
-            refusal(format!("is not kept; history begins at {}", moment::text(earliest)))
+            refusal(format!(
+                "is not kept; history begins at {}, which \"earliest\" stands for",
+                moment::text(earliest)
+            ))
         } else if asked > now + MAX_AHEAD {
             refusal(format!("is yet to come; it is {}", moment::text(now)))
         } else if let Some(hole) = hole {
             refusal(format!(
-                "lies in a hole, from {} to {}",
+                "lies in a gap, from {} to {}",
                 moment::text(hole.from),
                 moment::text(hole.to)
             ))

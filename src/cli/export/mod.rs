@@ -22,8 +22,10 @@ use crate::clock::{self, Micros};
 use crate::moment::{self, Moment};
 
 #[derive(clap::Args)]
-#[command(after_help = "A TIME is RFC 3339, Unix milliseconds, or a time ago such as -5m.\n\
-    Exit status: 0 complete, 1 failure or written with a gap, 2 usage.")]
+#[command(
+    after_help = "A TIME is RFC 3339, Unix milliseconds, a time ago such as -5m, or earliest.\n\
+    Exit status: 0 complete, 1 failure or written with a gap, 2 usage."
+)]
 pub struct Export {
     /// A subject or a pattern, such as 'md.>'
     #[arg(value_parser = client::pattern)]

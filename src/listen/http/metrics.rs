@@ -123,7 +123,7 @@ fn add_caches(registry: &mut Registry, caches: &[CacheReport]) {
     add("history_bytes", "Disk in history", |cache| {
         cache.history.as_ref().map_or(0, |it| it.bytes)
     });
-    add("history_stopped", "1 while history has a hole", |cache| {
+    add("history_stopped", "1 while history has a gap", |cache| {
         cache.history.as_ref().is_some_and(|it| !it.recording).into()
     });
 }

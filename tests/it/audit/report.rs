@@ -51,6 +51,8 @@ fn a_file_of_format_1_gives_the_same_report_however_it_was_saved() {
         serde_json::from_str::<Value>(&report).unwrap(),
         json!([row("md.>", 1, 0, 2), row("md.IBM", 0, 1, 0)])
     );
+    let twice = run(&["usage", fixture.to_str().unwrap(), fixture.to_str().unwrap()]);
+    assert!(twice.failure().contains("would be counted twice"));
     let text = std::fs::read_to_string(&fixture).unwrap();
     let saved = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&saved, format!("\u{feff}{}", text.replace('\n', "\r\n\r\n"))).unwrap();

@@ -87,4 +87,7 @@ fn sighup_applies_added_subjects_and_the_level_of_the_log() {
         [false, true]
     );
     assert!(!broker.log().contains("take a restart"), "{}", broker.log());
+    broker.configure("save_interval = '1s'\ncache.md.subjects = ['md.>', 'fx.>']");
+    broker.signal(Signal::HUP);
+    broker.wait_for_log("take a restart: save_interval\n");
 }

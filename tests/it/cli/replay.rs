@@ -117,3 +117,31 @@ fn a_capture_fills_the_cache() {
     let error = replay(&broker, "cut.mplay", &capture[..capture.len() - 1], &[]).failure();
     assert_says(&error, "record 300");
 }
+
+#[test]
+fn what_a_recording_doubts_is_suspect_where_it_is_replayed() {
+    let message = |subject: &str, kind: &str| {
+        format!(r#"{{"subject":"md.{subject}","fields":{{"MdMsgType":"{kind}"}},"time":1}}"#)
+    };
+    let event =
+        |subject: &str, kind: &str| format!(r#"{{"event":"{kind}","subject":"md.{subject}"}}"#);
+    let lines = [
+        message("before-a-gap", "INITIAL"),
+        message("mended", "INITIAL"),
+        r#"{"event":"history-gap"}"#.into(),
+        message("good", "INITIAL"),
+        message("not-applied", "INITIAL"),
+        event("not-applied", "suspect"),
+        event("mended", "suspect"),
+        message("mended", "RECAP"),
+        event("mended", "ok"),
+        event("doubted-image", "suspect"),
+        message("doubted-image", "INITIAL"),
+    ];
+    let broker = Broker::start("");
+    replay(&broker, "doubts", lines.join("\n").as_bytes(), &["--speed", "1"]).success();
+    let state =
+        |subject: &str| broker.run(&["get", &format!("md.{subject}")]).status.code().unwrap();
+    assert_eq!(["good", "mended"].map(state), [0, 0]);
+    assert_eq!(["before-a-gap", "not-applied", "doubted-image"].map(state), [4, 4, 4]);
+}

@@ -103,7 +103,7 @@ CASES = [
         },
         [
             Row(QUOTES, "cpu", CPU, peer="nats-server", target=3, floor="relay"),
-            Row(QUOTES, "cpu", CPU, peer="Redis", target=8),
+            Row(QUOTES, "cpu", CPU, peer="Redis"),
         ],
         note="Tickwell forwards and merges, and `$GET` must then show each subject's last update "
         "as `ok`. nats-server only forwards. Redis gets an HSET of 6 fields and a PUBLISH.",

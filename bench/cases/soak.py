@@ -170,10 +170,17 @@ class Soak:
                     self.read(client, picture)
                     self.published.wait(stall if (time.monotonic() - began) % 20 < stall else 0.05)
                 if self.published.is_set():
-                    return self.settle(client, picture)
+                    return self.settle(client, picture, b"fields=" in options)
 
-    def settle(self, client: Nats, picture: Picture) -> None:
-        wait_for("a picture to be right", lambda: self.read(client, picture) == self.truth)
+    def settle(self, client: Nats, picture: Picture, skips_updates: bool) -> None:
+        """A view sends no update that changes nothing in it, so its last number may be older."""
+
+        def compared(subjects: Picture) -> Picture:
+            unnumbered = {subject: state | {"MdSeqNum": 0} for subject, state in subjects.items()}
+            return unnumbered if skips_updates else subjects
+
+        truth = compared(self.truth)
+        wait_for("a picture to be right", lambda: compared(self.read(client, picture)) == truth)
 
     def read(self, client: Nats, picture: Picture) -> Picture:
         for message in arrived(client):

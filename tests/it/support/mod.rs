@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 pub use broker::Broker;
 pub use client::{Client, Frame, Message};
 pub use nats_server::NatsServer;
-pub use process::{Finished, Process, passwd, run, tickwell};
+pub use process::{Finished, Process, fake_time, passwd, run, set_clock, tickwell};
 pub use rustix::process::Signal;
 pub use websocket::through_websocket;
 

@@ -4,6 +4,7 @@
 use smallvec::SmallVec;
 
 use super::changes::{Action, EntryChange, LevelChange};
+use super::entries::Entry;
 use super::level::Rank;
 use super::message::{BookFields, Children, EntryFields, EntryId, Form, Kept, LevelFields};
 use super::{Book, BookError, Level, MAX_LEVELS, Side, Summary};
@@ -254,7 +255,11 @@ impl Pass<'_> {
         let entries = &mut level.detail.get_or_insert_default().entries;
         if !self.entry.is_delete() {
             self.entry.time = self.entry.time.or(self.level.time);
-            let previous = entries.set(id, size, &self.entry)?;
+            let mut details = SmallVec::<[u8; 64]>::new();
+            self.entry.put_details(&mut details);
+            let at = self.entry.position.checked_sub(1);
+            let moves = self.entry.action == Some(b'U');
+            let previous = entries.set(Entry { id, size, details: &details }, at, moves)?;
             if self.entry_changes.is_some() {
                 self.record_entry(
                     id,

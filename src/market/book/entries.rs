@@ -1,170 +1,106 @@
 //! The orders at one price.
 
-use std::hash::{BuildHasher, Hasher};
-
-use hashbrown::HashTable;
-use slab::Slab;
-use smallvec::SmallVec;
-
-use super::message::EntryFields;
-use super::queue::{BLANK, Queue, Slot};
-use super::{BookError, MAX_ENTRIES, MAX_PADDING};
+use super::BookError;
+use super::indexed::Indexed;
+use super::listed::{Listed, Outgrown};
 use crate::market::dictionary::Dictionary;
 use crate::market::field::{Fields, Key, Type, put, put_with};
 use crate::market::value::Number;
 use crate::market::{decimal, json, known};
-use crate::short;
 
-/// So few entries are found sooner by looking at each than through an index.
-const FEW: usize = 8;
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Entry<'a> {
+    pub id: &'a [u8],
+    pub size: Number,
+    /// The packed time, status and reason, as far as they were given.
+    pub details: &'a [u8],
+}
 
+/// A level starts with a list, and keeps an index once it has needed one.
 #[derive(Debug)]
-struct Entry {
-    /// The id, and then the packed time, status and reason, as far as they were given.
-    text: SmallVec<[u8; 48]>,
-    id_len: usize,
-    size: Number,
+pub enum Entries {
+    Few(Listed),
+    Many(Box<Indexed>),
 }
 
-#[derive(Debug, Default)]
-pub struct Entries {
-    slots: Slab<Entry>,
-    queue: Queue,
-    /// Slots, by the hash of their ids. It stays empty until the queue is longer than [`FEW`].
-    index: HashTable<Slot>,
-    hasher: foldhash::fast::RandomState,
-    /// The sum of every entry's `heap_bytes`.
-    spilled_bytes: usize,
-}
-
-impl Entry {
-    #[inline(always)]
-    fn id(&self) -> &[u8] {
-        &self.text[..self.id_len]
+impl Default for Entries {
+    #[inline]
+    fn default() -> Self {
+        Self::Few(Listed::default())
     }
-
-    fn details(&self) -> &[u8] {
-        &self.text[self.id_len..]
-    }
-
-    #[inline(always)]
-    fn heap_bytes(&self) -> usize {
-        if self.text.spilled() { self.text.capacity() } else { 0 }
-    }
-}
-
-#[inline(always)]
-fn hash(hasher: &impl BuildHasher, id: &[u8]) -> u64 {
-    let mut hasher = hasher.build_hasher();
-    hasher.write(id);
-    hasher.finish()
 }
 
 impl Entries {
     #[inline]
     pub fn count(&self) -> usize {
-        self.slots.len()
+        match self {
+            Self::Few(list) => list.count(),
+            Self::Many(indexed) => indexed.count(),
+        }
     }
 
     /// Whether there is neither an entry nor a blank.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.queue.len() == 0
-    }
-
-    /// An estimate. It goes by the room for entries, so that most changes leave it as it is.
-    #[inline]
-    pub fn heap_bytes(&self) -> usize {
-        /// An entry's share of the index and the queue, which are about half full.
-        const BOOKKEEPING: usize = 6 * size_of::<Slot>();
-        let blanks = self.queue.len() - self.slots.len();
-        self.slots.capacity() * (size_of::<Entry>() + BOOKKEEPING)
-            + blanks * 2 * size_of::<Slot>()
-            + self.spilled_bytes
-    }
-
-    #[inline(always)]
-    fn find(&self, id: &[u8]) -> Option<Slot> {
-        let is_it = |&slot: &Slot| short::equal(self.slots[slot as usize].id(), id);
-        match self.index.is_empty() {
-            true if self.slots.is_empty() => None,
-            true => self.queue.iter().filter(|&slot| slot != BLANK).find(is_it),
-            false => self.index.find(hash(&self.hasher, id), is_it).copied(),
+        match self {
+            Self::Few(list) => list.count() == 0,
+            Self::Many(indexed) => indexed.places() == 0,
         }
     }
 
-    /// Adds or updates an entry, and returns the size that it had.
+    /// An estimate.
+    #[inline]
+    pub fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Few(list) => list.heap_bytes(),
+            Self::Many(indexed) => indexed.heap_bytes(),
+        }
+    }
+
+    /// Adds or updates an entry, and returns the size that it had. A new one goes to position `at`,
+    /// counted from 0, or else to the end. A known one goes there only if it `moves`.
     #[inline(always)]
     pub fn set(
         &mut self,
-        id: &[u8],
-        size: Number,
-        fields: &EntryFields<'_>,
+        entry: Entry<'_>,
+        at: Option<usize>,
+        moves: bool,
     ) -> Result<Option<Number>, BookError> {
-        let Some(slot) = self.find(id) else { return self.insert(id, size, fields).map(|()| None) };
-        let entry = &mut self.slots[slot as usize];
-        self.spilled_bytes -= entry.heap_bytes();
-        entry.text.truncate(entry.id_len);
-        fields.put_details(&mut entry.text);
-        self.spilled_bytes += entry.heap_bytes();
-        if fields.action == Some(b'U') && fields.position != 0 {
-            self.queue.shift(slot, fields.position - 1);
+        match self {
+            Self::Many(indexed) => indexed.set(entry, at, moves),
+            Self::Few(list) => match list.set(entry, at, moves) {
+                Ok(previous) => Ok(previous),
+                Err(Outgrown) => {
+                    let mut indexed = index(list)?;
+                    let previous = indexed.set(entry, at, moves);
+                    *self = Self::Many(indexed);
+                    previous
+                }
+            },
         }
-        Ok(Some(std::mem::replace(&mut entry.size, size)))
-    }
-
-    /// Inserts at the entry's position, counted from 1, or at the end for 0.
-    #[inline(always)]
-    fn insert(
-        &mut self,
-        id: &[u8],
-        size: Number,
-        fields: &EntryFields<'_>,
-    ) -> Result<(), BookError> {
-        let Self { slots, queue, index, hasher, spilled_bytes } = self;
-        let at = fields.position.checked_sub(1).unwrap_or(queue.len());
-        if at > queue.len() + MAX_PADDING {
-            return Err(BookError::PositionTooFar);
-        }
-        if queue.len().max(at) >= MAX_ENTRIES {
-            return Err(BookError::TooManyEntries);
-        }
-        let mut entry = Entry { text: SmallVec::from_slice(id), id_len: id.len(), size };
-        fields.put_details(&mut entry.text);
-        *spilled_bytes += entry.heap_bytes();
-        let slot = slots.insert(entry) as Slot;
-        queue.place(slot, at);
-        let hash_of = |&slot: &Slot| hash(hasher, slots[slot as usize].id());
-        if !index.is_empty() || (queue.len() > FEW && slots.len() == 1) {
-            index.insert_unique(hash_of(&slot), slot, hash_of);
-        } else if queue.len() > FEW {
-            queue.iter().filter(|&slot| slot != BLANK).for_each(|slot| {
-                index.insert_unique(hash_of(&slot), slot, hash_of);
-            });
-        }
-        Ok(())
     }
 
     /// Removes an entry, and returns the size that it had.
     #[inline(always)]
     pub fn remove(&mut self, id: &[u8]) -> Option<Number> {
-        let slot = self.find(id)?;
-        if let Ok(indexed) = self.index.find_entry(hash(&self.hasher, id), |&other| other == slot) {
-            indexed.remove();
+        match self {
+            Self::Few(list) => list.remove(id),
+            Self::Many(indexed) => indexed.remove(id),
         }
-        self.queue.remove(slot);
-        let entry = self.slots.remove(slot as usize);
-        self.spilled_bytes -= entry.heap_bytes();
-        Some(entry.size)
     }
 
     /// The entries in order. One that follows blanks comes with its position, which makes the
     /// reader pad in the same way.
-    fn in_order(&self) -> impl Iterator<Item = (&Entry, Option<i32>)> {
-        let mut before = 0;
-        self.queue.iter().zip(1..).filter_map(move |(slot, position)| {
-            let follows_blank = std::mem::replace(&mut before, slot) == BLANK;
-            (slot != BLANK).then(|| (&self.slots[slot as usize], follows_blank.then_some(position)))
+    fn in_order(&self) -> impl Iterator<Item = (Entry<'_>, Option<i32>)> {
+        let (few, many) = match self {
+            Self::Few(list) => (Some(list.iter().map(Some)), None),
+            Self::Many(indexed) => (None, Some(indexed.iter())),
+        };
+        let places = few.into_iter().flatten().chain(many.into_iter().flatten());
+        let mut was_blank = false;
+        places.zip(1..).filter_map(move |(entry, position)| {
+            let follows_blank = std::mem::replace(&mut was_blank, entry.is_none());
+            Some((entry?, follows_blank.then_some(position)))
         })
     }
 
@@ -172,13 +108,13 @@ impl Entries {
     pub fn write(&self, out: &mut Vec<u8>) {
         for (entry, position) in self.in_order() {
             put_with(out, Key::NONE, Type::MSG, |out| {
-                put(out, Key::known(known::ENTRY_ID), Type::STRING, entry.id());
+                put(out, Key::known(known::ENTRY_ID), Type::STRING, entry.id);
                 entry.size.put(out, Key::known(known::ENTRY_SIZE));
                 put(out, Key::known(known::ENTRY_ACTION), Type::CHAR, b"A");
                 if let Some(position) = position {
                     put(out, Key::known(known::ENTRY_POSITION), Type::I32, &position.to_le_bytes());
                 }
-                out.extend_from_slice(entry.details());
+                out.extend_from_slice(entry.details);
             });
         }
     }
@@ -188,7 +124,7 @@ impl Entries {
         let start = out.len();
         for (entry, position) in self.in_order() {
             out.extend_from_slice(br#",{"wEntryId":"#);
-            json::string(entry.id(), out);
+            json::string(entry.id, out);
             out.extend_from_slice(br#","wEntrySize":"#);
             decimal::write(entry.size, out);
             out.extend_from_slice(br#","wEntryAction":"A""#);
@@ -196,9 +132,58 @@ impl Entries {
                 out.extend_from_slice(br#","wEntryPosition":"#);
                 decimal::write(Number::Int(position.into()), out);
             }
-            json::members(Fields::new(entry.details()), dictionary, out);
+            json::members(Fields::new(entry.details), dictionary, out);
             out.push(b'}');
         }
         json::close(b"[]", start, out);
+    }
+}
+
+#[cold]
+fn index(list: &Listed) -> Result<Box<Indexed>, BookError> {
+    let mut indexed = Box::<Indexed>::default();
+    for entry in list.iter() {
+        indexed.set(entry, None, false)?;
+    }
+    Ok(indexed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_agrees_with_an_index_until_and_after_it_outgrows_itself() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let mut outgrown = [0; 4];
+        for round in 0..200 {
+            // By turns the list stays short, or meets many ids, a far position or long details.
+            let cause = round % 4;
+            let mut entries = Entries::default();
+            let mut indexed = Entries::Many(Box::default());
+            for step in 0..300 {
+                let number = random.usize(..if cause == 1 { 400 } else { 20 });
+                let id = format!("{number:0width$}", width = number % 20);
+                if random.u8(..4) == 0 {
+                    assert_eq!(entries.remove(id.as_bytes()), indexed.remove(id.as_bytes()));
+                } else {
+                    let is_odd = random.u8(..50) == 0;
+                    let beyond = if cause == 2 && is_odd { 3 } else { 0 };
+                    let at = random.bool().then(|| random.usize(..=entries.count()) + beyond);
+                    let longest = if cause == 3 && is_odd { 300 } else { 40 };
+                    let details = &vec![step as u8; random.usize(..longest)];
+                    let sizes = [Number::Int(-step), Number::UInt(u64::MAX), Number::Float(0.5)];
+                    let entry =
+                        Entry { id: id.as_bytes(), size: sizes[random.usize(..3)], details };
+                    let moves = random.bool();
+                    assert_eq!(entries.set(entry, at, moves), indexed.set(entry, at, moves));
+                }
+                assert!(entries.in_order().eq(indexed.in_order()), "round {round}, step {step}");
+                assert_eq!(entries.count(), indexed.count());
+                assert_eq!(entries.is_empty(), indexed.is_empty());
+            }
+            outgrown[cause] += usize::from(matches!(entries, Entries::Many(_)));
+        }
+        assert!(outgrown[0] == 0 && outgrown[1..].iter().all(|&rounds| rounds > 0), "{outgrown:?}");
     }
 }

@@ -51,12 +51,34 @@ pub struct Summary {
     pub has_entries: bool,
 }
 
-/// Which [`Number`] a level's size is. Holding that apart from its bits keeps a level small.
+/// Which [`Number`] a size is. Holding that apart from its bits keeps levels and entries small.
 #[derive(Clone, Copy, Debug)]
-enum SizeKind {
+pub(super) enum SizeKind {
     Int,
     UInt,
     Float,
+}
+
+impl SizeKind {
+    pub const ALL: [Self; 3] = [Self::Int, Self::UInt, Self::Float];
+
+    #[inline(always)]
+    pub fn split(size: Number) -> (Self, u64) {
+        match size {
+            Number::Int(value) => (Self::Int, value as u64),
+            Number::UInt(value) => (Self::UInt, value),
+            Number::Float(value) => (Self::Float, value.to_bits()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn join(self, bits: u64) -> Number {
+        match self {
+            Self::Int => Number::Int(bits as i64),
+            Self::UInt => Number::UInt(bits),
+            Self::Float => Number::Float(f64::from_bits(bits)),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -101,22 +123,17 @@ impl Level {
 
     #[inline(always)]
     pub fn size(&self) -> Number {
-        match self.size_kind {
-            SizeKind::Int => Number::Int(self.size_bits as i64),
-            SizeKind::UInt => Number::UInt(self.size_bits),
-            SizeKind::Float => Number::Float(f64::from_bits(self.size_bits)),
-        }
+        self.size_kind.join(self.size_bits)
     }
 
     /// OpenMAMDA takes a size below 1e-11 for 0.
     #[inline(always)]
     pub(super) fn set_size(&mut self, size: Number) {
-        (self.size_kind, self.size_bits) = match size {
-            Number::Int(value) => (SizeKind::Int, value.max(0) as u64),
-            Number::UInt(value) => (SizeKind::UInt, value),
-            Number::Float(..1e-11) => (SizeKind::Int, 0),
-            Number::Float(value) => (SizeKind::Float, value.to_bits()),
-        };
+        (self.size_kind, self.size_bits) = SizeKind::split(match size {
+            Number::Int(value) => Number::Int(value.max(0)),
+            Number::Float(..1e-11) => Number::ZERO,
+            size => size,
+        });
     }
 
     /// A level of size 0 is hidden, and is kept only while it has entries to show again.

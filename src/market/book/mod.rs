@@ -3,8 +3,10 @@
 mod apply;
 mod changes;
 mod entries;
+mod indexed;
 mod ladder;
 mod level;
+mod listed;
 mod message;
 mod queue;
 

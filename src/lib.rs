@@ -52,6 +52,7 @@ mod listen;
 mod market;
 mod moment;
 mod nkey;
+mod prefetch;
 mod server;
 mod server_url;
 mod settings;

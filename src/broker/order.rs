@@ -13,9 +13,10 @@ use hashbrown::HashTable;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::cache::Reason;
 use crate::cache::sequence::distance;
-use crate::cache::{Reason, prefetch};
 use crate::clock::{self, MILLISECOND, Millis, Nanos};
+use crate::prefetch::prefetch;
 use crate::subject;
 use crate::trie::Trie;
 

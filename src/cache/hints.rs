@@ -7,8 +7,8 @@
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use super::prefetch::{LINE, prefetch};
 use super::{Image, SHARDS};
+use crate::prefetch::{LINE, prefetch};
 
 /// The hints among which one subject's may be. They share a cache line.
 const WAYS: usize = 4;
@@ -16,8 +16,8 @@ const WAYS: usize = 4;
 const MAX_SETS: usize = 1 << 20;
 const SLOT_SHIFT: u32 = 41;
 const TAG_SHIFT: u32 = SLOT_SHIFT + u16::BITS;
-/// Cache lines of an image's buffer that are fetched: its index and its first fields.
-const FETCHED_LINES: usize = 4;
+/// Cache lines of an image's buffer that are fetched: its index and about 40 fields.
+const FETCHED_LINES: usize = 11;
 
 pub struct Hints {
     words: Box<[AtomicU64]>,

@@ -14,7 +14,6 @@ mod outcome;
 mod past;
 mod plugin;
 mod pool;
-mod prefetch;
 mod saved;
 pub mod sequence;
 mod set;
@@ -36,7 +35,6 @@ pub use marks::Reason;
 pub use outcome::{Effect, Outcome, Problem};
 pub use plugin::{Decision, Decoded, Message, Plugin, built_in};
 pub use pool::{Pools, best_sizes};
-pub use prefetch::prefetch;
 pub use saved::SavedImage;
 #[cfg(any(test, fuzzing))]
 pub use saved::fuzz;

@@ -1,6 +1,6 @@
 //! The lock around a connection's sessions, and what its writer waits on.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use super::feed::Passage;
 use super::inlet::Inlet;
 use super::pull::{Delivery, Stop};
 use super::refill::Refill;
-use super::session::{SessionKey, SessionState, Terms};
+use super::session::{SessionKey, SessionState, TableAddress, Terms};
 use super::sessions::{BacklogId, Gauges, Publisher, Sessions};
 use super::subscriber::Subscriber;
 use super::turns::SHARED;
@@ -49,6 +49,8 @@ pub enum Closed {
 pub struct Outbox {
     pub(in crate::broker) subscriber: Arc<Subscriber>,
     sessions: Mutex<Sessions>,
+    /// A [`TableAddress`], which is read without the lock.
+    table_address: AtomicUsize,
     spiller: Arc<Spiller>,
     notify: Notify,
     writable: AtomicBool,
@@ -235,6 +237,12 @@ impl Outbox {
 
 /// For publishers.
 impl Outbox {
+    /// Starts to fetch a session from memory, as something is about to be added to it.
+    #[inline(always)]
+    pub(in crate::broker) fn expect(&self, key: SessionKey) {
+        TableAddress(self.table_address.load(Relaxed)).expect(key.slot);
+    }
+
     #[inline(always)]
     fn add<T>(
         self: &Arc<Self>,
@@ -363,6 +371,7 @@ impl Outbox {
         Arc::new(Self {
             sessions: Mutex::new(Sessions::new(subscriber.clone(), rules)),
             subscriber,
+            table_address: AtomicUsize::new(0),
             spiller,
             notify: Notify::new(),
             writable: AtomicBool::new(false),
@@ -409,7 +418,12 @@ impl Outbox {
         shares: bool,
     ) -> SessionKey {
         static IDS: Ids = Ids::new();
-        self.with(|sessions| sessions.open(IDS.next(), tag, terms, pattern, shares))
+        self.with(|sessions| {
+            let key = sessions.open(IDS.next(), tag, terms, pattern, shares);
+            let table = TableAddress::of(&sessions.slab[key.slot as usize], key.slot);
+            self.table_address.store(table.0, Relaxed);
+            key
+        })
     }
 
     /// Drops a session with its backlog.

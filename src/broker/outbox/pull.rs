@@ -2,7 +2,7 @@
 
 use slab::Slab;
 
-use super::session::{SessionKey, SessionState};
+use super::session::{SessionKey, SessionState, TableAddress};
 use super::share::{Address, Count};
 use super::subscriber::Subscriber;
 use super::turns::Turns;
@@ -281,6 +281,9 @@ impl<'a, F: FnMut(Delivery<'_>) -> bool> Pull<'a, F> {
                 chunk.pass(rest, &record);
                 continue;
             };
+            if let Some(next) = rest.clone().next().as_ref().and_then(Address::read) {
+                TableAddress::of(session, address.slot).expect(next.slot);
+            }
             if address.before != session.stream.passed || session.stream.has_notices() {
                 turns.push(address.slot);
                 self.catch_up(address, session, &record)?;

@@ -13,7 +13,7 @@ use crate::broker::options::{Event, Options};
 use crate::broker::picture::Owed;
 use crate::broker::record::Tag;
 use crate::clock::Millis;
-
+use crate::prefetch::prefetch_value;
 use crate::store::journal::Outcome;
 use crate::subject;
 
@@ -198,6 +198,25 @@ impl Stream {
 
     pub fn is_window_full(&self) -> bool {
         self.window.as_ref().is_some_and(|window| window.is_full())
+    }
+}
+
+/// Where a connection's table of sessions was last seen. It serves only to fetch them ahead, so it
+/// may be out of date.
+#[derive(Clone, Copy)]
+pub struct TableAddress(pub usize);
+
+impl TableAddress {
+    #[inline(always)]
+    pub fn of(session: &SessionState, slot: u32) -> Self {
+        Self(std::ptr::from_ref(session).addr() - slot as usize * size_of::<SessionState>())
+    }
+
+    /// Starts to fetch the session in `slot` from memory.
+    #[inline(always)]
+    pub fn expect(self, slot: u32) {
+        let first = std::ptr::without_provenance::<SessionState>(self.0);
+        prefetch_value(first.wrapping_add(slot as usize));
     }
 }
 

@@ -3,6 +3,8 @@
 //! Consecutive messages for the same subscriptions are collected into a run, which each session
 //! then takes under one hold of its outbox's lock, and shares with the others if it is long.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::channel::Channel;
@@ -14,6 +16,10 @@ use crate::broker::outbox::Touched;
 use crate::broker::picture::{Change, Renderings, Trace, Viewing};
 use crate::broker::record::{Message, Record, Records, Run, RunBuffer};
 use crate::cache::{Cache, Effect, Image, Position};
+use crate::prefetch::prefetch_value;
+
+/// How far down a list of subscriptions they are fetched before they are offered a change.
+const FETCHED_AHEAD: usize = 4;
 
 type Nodes<'a> = SmallVec<[&'a Node; 4]>;
 
@@ -85,7 +91,7 @@ impl<'a> Audience<'a> {
         self.by_pattern.iter().copied().chain(self.by_subject)
     }
 
-    pub fn subscriptions(&self) -> impl Iterator<Item = &'a std::sync::Arc<Subscription>> {
+    pub fn subscriptions(&self) -> impl Iterator<Item = &'a Arc<Subscription>> {
         self.nodes().flat_map(Node::all)
     }
 
@@ -187,6 +193,9 @@ impl<'a> Fanout<'a> {
     #[inline(always)]
     pub fn find_subject(&mut self, subject: &[u8]) {
         let new = self.routes.of_subject(subject);
+        if let Some(node) = new {
+            expect_first(node.list(Way::Change));
+        }
         let old = self.audience.by_subject;
         if old.map(std::ptr::from_ref) != new.map(std::ptr::from_ref) {
             let takes_runs = |node: &Node| Takers::default().with(node).of_runs;
@@ -248,7 +257,9 @@ impl<'a> Fanout<'a> {
                 }
             }
             for way in [Way::Change, Way::Conflated] {
-                for to in node.list(way) {
+                let list = node.list(way);
+                for (at, to) in list.iter().enumerate() {
+                    expect_after(list, at);
                     if to.wants(change.subject, touched.publisher.connection) {
                         accepted &= to.outbox.offer(to.session, change, made, touched);
                         if to.is_metered && change.effect() != Some(Effect::Withheld) {
@@ -289,6 +300,27 @@ impl<'a> Fanout<'a> {
         for channel in self.channels.drain(..) {
             channel.finish(&mut self.touched);
         }
+    }
+}
+
+/// Starts to fetch the first of these subscriptions, so that they come while the message is read.
+#[inline(always)]
+fn expect_first(list: &[Arc<Subscription>]) {
+    list.iter().take(FETCHED_AHEAD).for_each(|to| prefetch_value(Arc::as_ptr(to)));
+    if let Some(first) = list.first() {
+        first.outbox.expect(first.session);
+    }
+}
+
+/// Keeps the fetching ahead of the subscription at `at`. Only a subscription says where its session
+/// is, so it must come first.
+#[inline(always)]
+fn expect_after(list: &[Arc<Subscription>], at: usize) {
+    if let Some(later) = list.get(at + FETCHED_AHEAD) {
+        prefetch_value(Arc::as_ptr(later));
+    }
+    if let Some(next) = list.get(at + 1) {
+        next.outbox.expect(next.session);
     }
 }
 

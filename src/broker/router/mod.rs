@@ -189,13 +189,14 @@ impl<'a> Router<'a> {
         self.line.connection = line;
     }
 
-    /// Says which subject is likely to be published next, so that its image is found sooner.
+    /// Says which subject is likely to be published next, so that its image and route are found sooner.
     #[inline(always)]
     pub fn expect<'s>(&self, subject: impl FnOnce() -> Option<&'s [u8]>) {
         if let Some(number) = self.cache
             && let Some(subject) = subject()
         {
             self.routing.shared.caches.all[number].expect(subject);
+            self.fanout.routes.expect(subject);
         }
     }
 

@@ -13,6 +13,7 @@ use super::viewers::Viewers;
 use crate::broker::outbox::Session;
 use crate::broker::reserved::RECAP_PREFIX;
 use crate::market::view::Lens;
+use crate::prefetch::prefetch_value;
 use crate::trie::Trie;
 use crate::{short, subject};
 
@@ -169,6 +170,21 @@ impl Routes {
         }
         let hash = hash_of(&self.hasher, subject);
         self.subjects[table_of(hash)].find(hash, |node| short::equal(node.pattern(), subject))
+    }
+
+    /// Makes an [`Self::of_subject`] a little later quicker. It goes by the hash alone, since
+    /// comparing the subject would wait for the very memory that it fetches.
+    #[inline(always)]
+    pub fn expect(&self, subject: &[u8]) {
+        if self.subject_count == 0 {
+            return;
+        }
+        let hash = hash_of(&self.hasher, subject);
+        match self.subjects[table_of(hash)].find(hash, |_| true) {
+            Some(Node::One(_, only)) => prefetch_value(Arc::as_ptr(only)),
+            Some(Node::Many(lists)) => prefetch_value::<Lists>(&**lists),
+            Some(Node::None) | None => {}
+        }
     }
 
     pub fn has_recap_listeners(&self) -> bool {

@@ -155,19 +155,9 @@ struct Sizing {
 
 impl Pass<'_> {
     #[cold]
-    fn record_entry(&mut self, id: &[u8], action: Action) {
-        let none = EntryFields::default();
-        let entry = if action == Action::Delete { &none } else { &self.entry };
-        let moves = action == Action::Add || entry.action == Some(b'U');
-        let mut details = SmallVec::<[u8; 64]>::new();
-        entry.put_details(&mut details);
-        let change = EntryChange {
-            id: id.into(),
-            action,
-            size: entry.size.unwrap_or(Number::ZERO),
-            position: if moves { entry.position } else { 0 },
-            details: details.into_vec(),
-        };
+    fn record_entry(&mut self, entry: Entry<'_>, action: Action, position: usize) {
+        let Entry { id, size, details } = entry;
+        let change = EntryChange { id: id.into(), action, size, position, details: details.into() };
         self.entry_changes.get_or_insert_default().push(change);
     }
 
@@ -257,14 +247,14 @@ impl Pass<'_> {
             self.entry.time = self.entry.time.or(self.level.time);
             let mut details = SmallVec::<[u8; 64]>::new();
             self.entry.put_details(&mut details);
-            let at = self.entry.position.checked_sub(1);
+            let entry = Entry { id, size, details: &details };
+            let position = self.entry.position;
             let moves = self.entry.action == Some(b'U');
-            let previous = entries.set(Entry { id, size, details: &details }, at, moves)?;
+            let previous = entries.set(entry, position.checked_sub(1), moves)?;
             if self.entry_changes.is_some() {
-                self.record_entry(
-                    id,
-                    if previous.is_some() { Action::Update } else { Action::Add },
-                );
+                let action = if previous.is_some() { Action::Update } else { Action::Add };
+                let was_placed = previous.is_none() || moves;
+                self.record_entry(entry, action, if was_placed { position } else { 0 });
             }
             sizing.derived = Some(level_size.adjusted(size, previous.unwrap_or(Number::ZERO)));
             return Ok(());
@@ -273,7 +263,8 @@ impl Pass<'_> {
         match entries.remove(id) {
             Some(previous) => {
                 if self.entry_changes.is_some() {
-                    self.record_entry(id, Action::Delete);
+                    let gone = Entry { id, size: Number::ZERO, details: &[] };
+                    self.record_entry(gone, Action::Delete, 0);
                 }
                 sizing.derived = Some(level_size.adjusted(size, previous));
                 sizing.emptied |= self.book_type == BY_ENTRY && entries.count() == 0;

@@ -4,9 +4,12 @@
 //! image is wrong. It is told as a feed would tell it, by an update with a stale status.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::LazyLock;
 
 use super::recording::Record;
+use crate::cache::Decoded;
 use crate::clock::Micros;
+use crate::market::dictionary::Dictionary;
 
 const STALE: &str = r#"{"MdMsgType":"UPDATE","MdMsgStatus":"POSSIBLY_STALE"}"#;
 
@@ -27,9 +30,7 @@ impl Doubts {
     pub fn take_message(&mut self, record: Record) {
         self.settle();
         self.unsettled = self.announced.take().filter(|subject| *subject == record.subject);
-        if !self.subjects.contains(&record.subject)
-            && memchr::memmem::find(&record.payload, br#""MdMsgType""#).is_some()
-        {
+        if !self.subjects.contains(&record.subject) && is_market_data(&record.payload) {
             self.subjects.insert(record.subject.clone());
         }
         self.last_time = record.time;
@@ -59,4 +60,11 @@ impl Doubts {
             self.ready.push_back(Record { subject, payload: STALE.into(), time: self.last_time });
         }
     }
+}
+
+/// Whether a payload has a message type, in any encoding.
+fn is_market_data(payload: &[u8]) -> bool {
+    static DICTIONARY: LazyLock<Dictionary> = LazyLock::new(Dictionary::standard);
+    Decoded::read(payload, &DICTIONARY, &mut Vec::new())
+        .is_ok_and(|it| it.header.msg_type.is_some())
 }

@@ -145,3 +145,20 @@ fn what_a_recording_doubts_is_suspect_where_it_is_replayed() {
     assert_eq!(["good", "mended"].map(state), [0, 0]);
     assert_eq!(["before-a-gap", "not-applied", "doubted-image"].map(state), [4, 4, 4]);
 }
+
+#[test]
+fn a_recording_of_binary_messages_keeps_its_doubts_too() {
+    let broker = Broker::start("");
+    let image = r#"{"subject":"md.X","fields":{"MdMsgType":"INITIAL","wBidPrice":1.5}}"#;
+    replay(&broker, "image", image.as_bytes(), &[]).success();
+    for format in ["qpidmsg", "omnm"] {
+        let recorded = broker.run(&["sub", "md.X", "--snapshot", "--format", format]).success();
+        let good = recorded.replace("md.X", &format!("md.{format}"));
+        assert!(!good.contains(r#""fields""#), "{good}");
+        let doubted = format!("{good}{{\"event\":\"suspect\",\"subject\":\"md.{format}\"}}");
+        for (lines, state) in [(good, 0), (doubted, 4)] {
+            replay(&broker, "binary", lines.as_bytes(), &[]).success();
+            assert_eq!(broker.run(&["get", &format!("md.{format}")]).status.code(), Some(state));
+        }
+    }
+}
